@@ -1,0 +1,57 @@
+"""memleak: a memory regression harness for PyTorch.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from memleak.api import check, measure
+    from memleak.checkpoint.compaction import compact
+    from memleak.checkpoint.inspection import inspect_checkpoint
+    from memleak.errors import CheckFailed, UsageError
+    from memleak.results import Finding, Result
+    from memleak.workload import record, scenario, step
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckFailed",
+    "Finding",
+    "Result",
+    "UsageError",
+    "check",
+    "compact",
+    "inspect_checkpoint",
+    "measure",
+    "record",
+    "scenario",
+    "step",
+]
+
+# Imported on first use, so that the command line and the pytest plugin start without torch.
+_HOMES = {
+    "CheckFailed": "errors",
+    "Finding": "results",
+    "Result": "results",
+    "UsageError": "errors",
+    "check": "api",
+    "compact": "checkpoint.compaction",
+    "inspect_checkpoint": "checkpoint.inspection",
+    "measure": "api",
+    "record": "workload",
+    "scenario": "workload",
+    "step": "workload",
+}
+
+if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from their type checker
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'memleak' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"memleak.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

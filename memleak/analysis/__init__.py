@@ -1,0 +1,1 @@
+"""Series and metrics in, findings out. Nothing here imports torch."""

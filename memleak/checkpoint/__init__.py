@@ -1,0 +1,1 @@
+"""Reads checkpoints without loading them, measures their bloat and removes it."""

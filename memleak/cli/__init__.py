@@ -1,0 +1,48 @@
+"""The `memleak` command. Subcommands are imported on demand, and none imports torch to show its help."""
+
+import sys
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+import memleak
+from memleak.errors import UsageError, suggest
+
+COMMANDS = ("list", "run", "watch", "gate", "inspect", "compact", "report", "doctor")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise UsageError(f"Unknown command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}")
+        command: click.Command = import_module(f"memleak.cli.{cmd_name}_command").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            _fail(error.format_message(), 2)
+        except UsageError as error:
+            _fail(str(error), 2)
+        except KeyboardInterrupt:  # click would exit 1, which means a finding
+            _fail("Interrupted.", 3)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    shown = "".join(c if c.isprintable() else " " for c in message)
+    click.echo(f"memleak: {shown.strip()}", err=True)
+    sys.exit(code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(memleak.__version__, prog_name="memleak")
+def main() -> None:
+    """Find memory leaks, peaks and checkpoint bloat in PyTorch code.
+
+    Exit codes: 0 passed, 1 a finding, 2 bad usage or input, 3 no verdict.
+    """

@@ -1,0 +1,1 @@
+"""Allocation sites and retainer paths, for a run that looks wrong."""

@@ -1,0 +1,1 @@
+"""Reference implementations of upstream faults and fixes. They know nothing of the harness."""

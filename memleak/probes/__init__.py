@@ -1,0 +1,1 @@
+"""Probes read counters. They judge nothing."""

@@ -1,0 +1,24 @@
+"""Renderers read a Report and nothing else."""
+
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+
+from memleak.documents import dump_report
+from memleak.files import write_text
+from memleak.results import Report
+
+
+def write_reports(report: Report, paths: Mapping[str, str]) -> None:
+    """Write the report in each format (json, junit, markdown or html) to its path, or `-`."""
+    for name, path in paths.items():
+        text = (
+            dump_report(report) if name == "json" else import_module(f"memleak.render.{name}").render(report)
+        )
+        if path == "-":
+            sys.stdout.flush()
+            sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+            sys.stdout.buffer.flush()
+        else:
+            write_text(Path(path), text)

@@ -1,0 +1,1 @@
+"""Loads a workload, steps it, isolates it, launches ranks and watches scripts."""

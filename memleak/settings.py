@@ -1,0 +1,173 @@
+"""Every setting, its default and its validation, whether it comes from a flag, a file or an argument."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from memleak.errors import UsageError, suggest
+from memleak.files import read_text
+from memleak.results import RESOURCES
+from memleak.units import parse_share, parse_size
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A difference counts only when it is above both parts."""
+
+    relative: float
+    absolute: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    steps: int | None = None  # None adapts the length to the evidence
+    warmup: int = 5
+    max_time: float = 60
+    timeout: float = 300
+    seed: int = 0
+    threads: int = 1  # CPU peaks depend on the thread count
+    ranks: int | None = None
+    limits: dict[str, float] = field(default_factory=dict)
+    tolerate: dict[str, float] = field(default_factory=dict)  # resource to growth per step
+    ignore: list[str] = field(default_factory=list)  # allocation sites
+    max_waste_share: float = 0.10
+    max_waste_bytes: float = 64 * 1024
+    targets: list[str] = field(default_factory=list)
+    baseline: str = "memleak-baseline.json"
+    tolerance: dict[str, Tolerance] = field(default_factory=dict)  # by metric, or "default"
+
+    def updated(self, **given: Any) -> "Settings":
+        """Return a copy with the given values validated and applied. None leaves a setting as it is."""
+        changes = {}
+        for name, value in given.items():
+            if value is None:
+                continue
+            try:
+                parsed = _PARSERS[name](value)
+            except UsageError as error:
+                raise UsageError(f"Bad {name.replace('_', '-')}: {error}") from None
+            if name == "ignore":
+                parsed = list(dict.fromkeys([*self.ignore, *parsed]))
+            elif isinstance(parsed, dict):
+                parsed = getattr(self, name) | parsed
+            changes[name] = parsed
+        return dataclasses.replace(self, **changes)
+
+
+DEFAULT_TOLERANCE = Tolerance(relative=0.05, absolute=4096)
+
+
+def _whole_number(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if type(value) is not int or value < least:
+            raise UsageError(f"{value!r} is not a whole number, {least} or more.")
+        return value
+
+    return parse
+
+
+def _seconds(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < float("inf"):
+        raise UsageError(f"{value!r} is not a number of seconds above zero.")
+    return float(value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"{value!r} is not a string with something in it.")
+    return value
+
+
+def _texts(value: Any) -> list[str]:
+    if not isinstance(value, list | tuple):
+        raise UsageError(f"{value!r} is not a list of strings.")
+    return [_text(item) for item in value]
+
+
+def _device(value: Any) -> str:
+    name = str(value)
+    if not re.fullmatch(r"auto|cpu|sim|cuda(:\d+)?|(cpu|sim):0", name):
+        raise UsageError(f"unknown device {name!r}. {suggest(name.lower(), ['auto', 'cpu', 'cuda', 'sim'])}")
+    return name if name.startswith("cuda") else name.partition(":")[0]
+
+
+def _table(value: Any, parse: Callable[[Any], Any]) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{value!r} is not a table of names and values.")
+    return {_text(name): parse(item) for name, item in value.items()}
+
+
+def _rates(value: Any) -> dict[str, float]:
+    rates = _table(value, parse_size)
+    known = [*RESOURCES, "cycle"]
+    for name in rates:
+        if name not in known:
+            raise UsageError(f"unknown resource {name!r}. {suggest(name, known)}")
+    return rates
+
+
+def _tolerance(value: Any) -> Tolerance:
+    """Read `10%`, `1MiB` or `10%,1MiB`. A part that is left out is zero."""
+    parts = value.split(",") if isinstance(value, str) else [value]
+    shares = [parse_share(part) for part in parts if "%" in str(part)]
+    sizes = [parse_size(part) for part in parts if "%" not in str(part)]
+    if len(shares) > 1 or len(sizes) > 1:
+        raise UsageError(f"{value!r} is not a tolerance such as '5%', '4KiB' or '5%,4KiB'.")
+    return Tolerance(relative=sum(shares), absolute=sum(sizes))
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "device": _device,
+    "steps": _whole_number(1),
+    "warmup": _whole_number(0),
+    "max_time": _seconds,
+    "timeout": _seconds,
+    "seed": _whole_number(0),
+    "threads": _whole_number(1),
+    "ranks": _whole_number(1),
+    "limits": lambda value: _table(value, parse_size),
+    "tolerate": _rates,
+    "ignore": _texts,
+    "max_waste_share": parse_share,
+    "max_waste_bytes": parse_size,
+    "targets": _texts,
+    "baseline": _text,
+    "tolerance": lambda value: _table(value, _tolerance),
+}
+
+
+def find_project(start: Path | None = None) -> Path | None:
+    """Return the nearest pyproject.toml at or above `start`, by default the working folder."""
+    folder = (start or Path.cwd()).resolve()
+    candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def load_settings(start: Path | None = None) -> Settings:
+    """Return the defaults, with `[tool.memleak]` of the nearest pyproject.toml applied."""
+    path = find_project(start)
+    if path is None:
+        return Settings()
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        tools = tomllib.loads(read_text(path)).get("tool", {})
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    try:
+        table = _table(tools.get("memleak", {}) if isinstance(tools, dict) else {}, lambda value: value)
+        for key in table:
+            if key.replace("-", "_") not in _PARSERS:
+                known = [name.replace("_", "-") for name in _PARSERS]
+                raise UsageError(f"Unknown key {key!r}. {suggest(key, known)}")
+        settings = Settings().updated(**{key.replace("-", "_"): value for key, value in table.items()})
+    except UsageError as error:
+        raise UsageError(f"{path}, [tool.memleak]: {error}") from None
+    return dataclasses.replace(settings, baseline=str(path.parent / settings.baseline))

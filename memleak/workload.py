@@ -1,0 +1,129 @@
+"""What a workload itself calls: `scenario`, `record` and `step`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat, TypeVar, overload
+
+from memleak.errors import UsageError, suggest
+from memleak.results import KINDS, RESOURCES
+from memleak.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+MARK = "_memleak_scenario"
+BUILT_IN_METRICS = (
+    "peak_bytes",
+    "step_peak_bytes",
+    "setup_peak_bytes",
+    "resident_bytes",
+    "file_bytes",
+    "tensor_bytes",
+    "wasted_bytes",
+    "reserved_bytes",
+    "allocated_bytes",
+    "inactive_split_bytes",
+)
+
+# Whoever is measuring listens here. With no listener, `record` and `step` do nothing.
+recorders: list[Callable[[str, float], None]] = []
+step_listeners: list[Callable[[], None]] = []
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What `scenario` attaches to a function."""
+
+    expect: list[str] = field(default_factory=list)
+    steps: int | None = None
+    ranks: int | None = None
+    limits: dict[str, float] = field(default_factory=dict)
+    tolerate: dict[str, float] = field(default_factory=dict)
+    ignore: list[str] = field(default_factory=list)
+    needs_device: bool = False
+    requires: list[str] = field(default_factory=list)
+
+
+@overload
+def scenario(function: F, /) -> F: ...
+@overload
+def scenario(
+    *,
+    expect: Sequence[str] = (),
+    steps: int | None = None,
+    ranks: int | None = None,
+    limits: Mapping[str, float | str] | None = None,
+    tolerate: Mapping[str, float | str] | None = None,
+    ignore: Sequence[str] = (),
+    needs_device: bool = False,
+    requires: Sequence[str] = (),
+) -> Callable[[F], F]: ...
+def scenario(
+    function: F | None = None,
+    /,
+    *,
+    expect: Sequence[str] = (),
+    steps: int | None = None,
+    ranks: int | None = None,
+    limits: Mapping[str, float | str] | None = None,
+    tolerate: Mapping[str, float | str] | None = None,
+    ignore: Sequence[str] = (),
+    needs_device: bool = False,
+    requires: Sequence[str] = (),
+) -> F | Callable[[F], F]:
+    """Mark a workload for discovery. The function itself is not changed.
+
+    Args:
+        expect: The findings that it must produce and no others, such as `"limit:gradient_error"`.
+        steps: Run exactly this many measured steps.
+        ranks: Run it on this many ranks.
+        limits: Metric name to highest value.
+        tolerate: Resource to the growth per step that is accepted.
+        ignore: Allocation sites whose growth is only noted, such as `"vendor/cache.py:31"`.
+        needs_device: It needs a device other than the host: CUDA when present, and `sim` otherwise.
+        requires: pip requirements, such as `"deepspeed==0.9.1"`. It is skipped while one is not met.
+    """
+    checked = Settings().updated(steps=steps, ranks=ranks, limits=limits, tolerate=tolerate, ignore=ignore)
+    mark = Mark(
+        expect=[_checked_expectation(item) for item in _as_list(expect)],
+        steps=steps,
+        ranks=ranks,
+        limits=checked.limits,
+        tolerate=checked.tolerate,
+        ignore=checked.ignore,
+        needs_device=needs_device,
+        requires=_as_list(requires),
+    )
+
+    def attach(target: F) -> F:
+        if not callable(target):
+            raise UsageError(f"scenario() takes keyword arguments only, but was given {target!r}.")
+        setattr(target, MARK, mark)
+        return target
+
+    return attach if function is None else attach(function)
+
+
+def _as_list(items: Sequence[str]) -> list[str]:
+    return [items] if isinstance(items, str) else list(items)
+
+
+def _checked_expectation(expectation: str) -> str:
+    kind, _, detail = expectation.partition(":")
+    if kind not in KINDS:
+        raise UsageError(f"Unknown finding {kind!r} in expect. {suggest(kind, KINDS)}")
+    if kind == "growth" and detail and detail not in RESOURCES:
+        raise UsageError(f"Unknown resource {detail!r} in expect. {suggest(detail, RESOURCES)}")
+    return expectation
+
+
+def record(name: str, value: SupportsFloat) -> None:
+    """Add a metric from inside a step. The highest value after warm-up counts, and NaN fails."""
+    if name in BUILT_IN_METRICS:
+        raise UsageError(f"memleak measures {name!r} itself. Record yours under another name.")
+    if recorders:
+        recorders[-1](name, float(value.detach() if hasattr(value, "detach") else value))
+
+
+def step() -> None:
+    """Mark the end of a step under `memleak watch`. Anywhere else, do nothing."""
+    for listener in step_listeners:
+        listener()

@@ -1,0 +1,1 @@
+"""The built-in scenarios, written with the public API as a user would."""

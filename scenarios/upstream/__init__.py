@@ -1,0 +1,1 @@
+"""Scenarios that call the released libraries. Each is skipped when its library is missing."""
