@@ -1,0 +1,133 @@
+"""What there is to say about one result, as finished text for any format to lay out."""
+
+from dataclasses import dataclass
+
+from memleak.render.grids import Grid, headline_metrics, table_grid
+from memleak.render.trends import BARS, series_at_fault, sparkline
+from memleak.render.wording import (
+    MISSED,
+    first_rows,
+    metric_label,
+    metric_value,
+    printable,
+    printable_lines,
+    short_path,
+    status_of,
+)
+from memleak.results import COUNTED_RESOURCES, Finding, Result, Site
+
+
+@dataclass(frozen=True)
+class Item:
+    """One row of evidence. Sites have all four parts; other rows have `text` alone."""
+
+    text: str
+    amount: str = ""
+    source: str = ""
+    via: str = ""
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Evidence under a label such as `allocated at`."""
+
+    label: str
+    items: list[Item]
+    more: str = ""  # counts the items left out
+    is_code: bool = False
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A finding, or the reason for there being no verdict."""
+
+    lines: list[str]
+    facts: list[Fact]
+    sparkline: str = ""
+
+
+@dataclass(frozen=True)
+class Details:
+    statements: list[Statement]
+    traceback: list[str]
+    remarks: list[Fact]
+    grids: list[Grid]
+
+    def __bool__(self) -> bool:
+        return bool(self.statements or self.traceback or self.remarks or self.grids)
+
+
+def details_of(result: Result, bars: str = BARS, *, with_metrics: bool = False) -> Details:
+    """Explain a result. `with_metrics` is for formats that have no table of metrics."""
+    statements = [Statement([line], []) for line in _unmet_expectations(result)]
+    for finding in result.findings:
+        shape = sparkline(series_at_fault(result, finding), bars)
+        statements.append(Statement(printable_lines(finding.message), _evidence(finding), shape))
+    if result.reason:
+        statements.append(Statement(printable_lines(result.reason), []))
+    remarks = _untabled_metrics(result) if with_metrics else []
+    remarks += [_prose("note", note) for note in result.notes]
+    traceback = printable_lines(result.traceback) if result.traceback else []
+    grids = [table_grid(table) for table in result.tables if table.rows and table.columns]
+    return Details(statements, traceback, remarks, grids)
+
+
+def _unmet_expectations(result: Result) -> list[str]:
+    if result.ok or result.verdict not in ("pass", "fail"):
+        return []
+    absent = [wanted for wanted in result.expected if not any(f.matches(wanted) for f in result.findings)]
+    extra = [f for f in result.findings if not any(f.matches(wanted) for wanted in result.expected)]
+    lines = [f"Expected a {printable(wanted)} finding, which did not appear." for wanted in absent]
+    if result.expected and extra:
+        names = dict.fromkeys(":".join(filter(None, (f.kind, f.metric or f.resource))) for f in extra)
+        lines.append(printable(f"Found {', '.join(names)}, but expected only {', '.join(result.expected)}."))
+    if not lines and status_of(result) is MISSED:
+        lines.append("An expected finding did not appear.")
+    return lines
+
+
+def _evidence(finding: Finding) -> list[Fact]:
+    facts = []
+    if finding.sites:
+        sites, more = first_rows(finding.sites)
+        label = "allocated at"
+        if finding.kind in ("limit", "regression"):
+            label = "at the peak"
+        elif finding.resource in COUNTED_RESOURCES:
+            label = "opened at" if finding.resource == "fd" else "started at"
+        facts.append(Fact(label, [_site(site, finding) for site in sites], more, is_code=True))
+    if finding.retainers:
+        retainers, more = first_rows(finding.retainers)
+        label = "worst keys" if finding.kind == "checkpoint_bloat" else "kept alive by"
+        facts.append(Fact(label, [Item(printable(path)) for path in retainers], more, is_code=True))
+    if finding.steps_until_full is not None:
+        steps = "1 step" if finding.steps_until_full == 1 else f"{finding.steps_until_full:,} steps"
+        label = "out of room" if finding.resource in (*COUNTED_RESOURCES, "checkpoint") else "out of memory"
+        facts.append(_prose(label, f"in about {steps}"))
+    if finding.hint:
+        facts.append(_prose("hint", finding.hint))
+    return facts
+
+
+def _site(site: Site, finding: Finding) -> Item:
+    amount = metric_value("count" if finding.resource in COUNTED_RESOURCES else "site_bytes", site.bytes)
+    return Item(
+        f"{short_path(site.file)}:{site.line}",
+        amount if site.bytes else "",
+        printable(site.source.strip().expandtabs(4)),
+        printable(site.via),
+    )
+
+
+def _prose(label: str, text: str) -> Fact:
+    return Fact(label, [Item(line) for line in printable_lines(text)])
+
+
+def _untabled_metrics(result: Result) -> list[Fact]:
+    """Results without steps, such as a snapshot's, have little to tell but their metrics."""
+    names = [] if result.steps else [name for name in result.metrics if name not in headline_metrics(result)]
+    return [_prose("measured", list_metrics(result, names))] if names else []
+
+
+def list_metrics(result: Result, names: list[str]) -> str:
+    return ", ".join(f"{metric_label(name)} {metric_value(name, result.metrics[name])}" for name in names)

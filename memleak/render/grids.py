@@ -1,0 +1,109 @@
+"""Results as tables of finished text, for any format to lay out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from memleak.render.trends import BARS, result_sparkline
+from memleak.render.wording import (
+    device_of,
+    first_rows,
+    metric_change,
+    metric_label,
+    metric_value,
+    printable,
+    status_of,
+    title_of,
+)
+from memleak.results import Result, Table
+
+# Each sort of result has a verdict table of its own, known by its first metric. Metric name to heading.
+_HEADLINE_METRICS = (
+    {"peak_bytes": "peak"},
+    {"file_bytes": "file", "tensor_bytes": "used", "wasted_bytes": "wasted"},
+    {"reserved_bytes": "reserved", "allocated_bytes": "allocated", "inactive_split_bytes": "split"},
+)
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: list[str]
+    numeric: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    columns: list[Column]
+    title: str = ""
+    more: str = ""  # counts the rows left out
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(zip(*(column.cells for column in self.columns), strict=True))
+
+
+def headline_metrics(result: Result) -> dict[str, str]:
+    """Return the metrics that the result's verdict table shows, or none if it has nothing to show."""
+    if result.steps:
+        return _HEADLINE_METRICS[0]
+    return next((names for names in _HEADLINE_METRICS if next(iter(names)) in result.metrics), {})
+
+
+def verdict_grids(results: Sequence[Result], bars: str = BARS) -> list[tuple[Grid, list[Result]]]:
+    """Return a table for each sort of result, with the result of each row. Verdict and name come first."""
+    usual = next(filter(None, map(headline_metrics, results)), {})
+    groups: dict[tuple[tuple[str, str], ...], list[Result]] = {}
+    for result in results:
+        groups.setdefault(tuple((headline_metrics(result) or usual).items()), []).append(result)
+    return [(_verdict_grid(members, dict(metrics), bars), members) for metrics, members in groups.items()]
+
+
+def _verdict_grid(results: list[Result], metrics: dict[str, str], bars: str) -> Grid:
+    first_metric = next(iter(metrics), "")
+    optional = [
+        Column("device", [device_of(result) for result in results]),
+        Column("steps", [f"{result.steps:,}" if result.steps else "" for result in results], numeric=True),
+        *(
+            Column(heading, [_cell(result.metrics, name) for result in results], numeric=True)
+            for name, heading in metrics.items()
+        ),
+        Column("change", [metric_change(result, first_metric) for result in results], numeric=True),
+        Column("trend", [result_sparkline(result, bars) for result in results]),
+    ]
+    return Grid(
+        [
+            Column("verdict", [status_of(result).label for result in results]),
+            Column("name", [title_of(result) for result in results]),
+            *(column for column in optional if any(column.cells)),
+        ]
+    )
+
+
+def _cell(metrics: dict[str, float], name: str, *, exact: bool = False) -> str:
+    return metric_value(name, metrics[name], exact=exact) if name in metrics else ""
+
+
+def metrics_grid(result: Result) -> Grid:
+    """Return every metric, beside the baseline's if there is one."""
+    names = list(result.metrics | result.baseline)
+    columns = [
+        Column("metric", [metric_label(name) for name in names]),
+        Column("value", [_cell(result.metrics, name, exact=True) for name in names], numeric=True),
+    ]
+    if result.baseline:
+        columns.append(Column("baseline", [_cell(result.baseline, name) for name in names], numeric=True))
+        columns.append(Column("change", [metric_change(result, name) for name in names], numeric=True))
+    return Grid(columns)
+
+
+def table_grid(table: Table) -> Grid:
+    """Return the first rows of a supporting table."""
+    rows, more = first_rows(table.rows)
+    columns = []
+    for index, name in enumerate(table.columns):
+        values = [row[index] if index < len(row) else "" for row in rows]
+        cells = [
+            printable(value) if isinstance(value, str) else metric_value(name, value) for value in values
+        ]
+        columns.append(Column(metric_label(name), cells, any(not isinstance(value, str) for value in values)))
+    return Grid(columns, printable(table.title), more)

@@ -1,0 +1,179 @@
+"""The verdict table and the details, in colour and wrapped on a terminal, and plain when piped."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from memleak.render.details import details_of
+from memleak.render.grids import Grid, verdict_grids
+from memleak.render.text import INDENT, Line, Role, detail_lines
+from memleak.render.trends import ASCII_BARS, BARS
+from memleak.render.wording import Tone, caveats, status_of, tally, title_of
+from memleak.results import Report, Result
+
+_TONES: dict[Tone, str] = {
+    "good": "green",
+    "caught": "cyan",
+    "bad": "red",
+    "unsure": "yellow",
+    "quiet": "dim",
+}
+_ROLES: dict[Role, str] = {"plain": "", "statement": "", "place": "blue", "source": "italic", "aside": "dim"}
+_GAP = 2
+# Folded any narrower than this, a name cannot be read. The table overflows the terminal instead.
+_NARROWEST_FOLD = 16
+_UNLIMITED = 1_000_000
+
+
+def show(report: Report, stream: TextIO) -> None:
+    """Write the verdict table, the details of each result that has any, and a closing count."""
+    with _screen(stream) as screen:
+        screen.verdicts(report.results)
+        for result in report.results:
+            screen.details(result)
+        screen.closing(report.results)
+
+
+def summary(report: Report, stream: TextIO) -> None:
+    """Write the verdict table alone."""
+    with _screen(stream) as screen:
+        screen.verdicts(report.results)
+
+
+@contextlib.contextmanager
+def _screen(stream: TextIO) -> Iterator["_Screen"]:
+    screen = _Screen(stream)
+    yield screen
+    try:
+        stream.write("".join(f"{line.rstrip(' ')}\n" for line in screen.page.getvalue().split("\n")[:-1]))
+        stream.flush()
+    except BrokenPipeError:
+        # The reader of `memleak run | head` has gone, but the report files and the exit code still count.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _width(stream: TextIO) -> int:
+    if not stream.isatty():
+        return _UNLIMITED
+    with contextlib.suppress(KeyError, ValueError):
+        return max(int(os.environ["COLUMNS"]), 1)
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        return os.get_terminal_size(stream.fileno()).columns or 80
+    return 80
+
+
+class _Screen:
+    """Builds the output for one stream. Strings only ever reach rich as `Text`, so none is read as markup."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.encoding = getattr(stream, "encoding", None) or "utf-8"
+        self.is_unicode = self.text(f"{BARS}─").plain == f"{BARS}─"
+        self.bars = BARS if self.is_unicode else ASCII_BARS
+        self.width = _width(stream)
+        wants_colour = stream.isatty() or bool(os.environ.get("FORCE_COLOR"))
+        coloured = wants_colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        self.page = io.StringIO()
+        self.console = Console(
+            file=self.page,
+            width=_UNLIMITED,
+            height=25,
+            color_system="standard" if coloured else None,
+            force_jupyter=False,
+            legacy_windows=False,
+        )
+
+    def text(self, content: str, style: str = "") -> Text:
+        return Text(content.encode(self.encoding, "backslashreplace").decode(self.encoding), style)
+
+    def verdicts(self, results: Sequence[Result]) -> None:
+        for index, (grid, members) in enumerate(verdict_grids(results, self.bars)):
+            if index:
+                self.console.line()
+            self.table(grid, 0, [_TONES[status_of(result).tone] for result in members])
+        for caveat in caveats(results):
+            self.wrapped("", [self.text(caveat, "dim")])
+
+    def details(self, result: Result) -> None:
+        details = details_of(result, self.bars, with_metrics=True)
+        if not details:
+            return
+        status = status_of(result)
+        colour = _TONES[status.tone]
+        self.console.line()
+        label = self.text(f"{status.label}  ", f"bold {colour}")
+        self.wrapped(label, [self.text(title_of(result), "bold")])
+        for line in detail_lines(details):
+            self.line(line, colour)
+        for grid in details.grids:
+            self.console.line()
+            self.wrapped(INDENT, [self.text(grid.title, "bold")])
+            self.table(grid, len(INDENT))
+            if grid.more:
+                self.wrapped(INDENT, [self.text(grid.more, "dim")])
+
+    def closing(self, results: Sequence[Result]) -> None:
+        phrases = [self.text(phrase, f"bold {_TONES[status.tone]}") for status, phrase in tally(results)]
+        self.console.line()
+        self.wrapped("", [Text(", ").join(phrases)])
+
+    def line(self, line: Line, colour: str) -> None:
+        self.wrapped(
+            line.margin, [self.text(text, _ROLES.get(role, colour)) for text, role in line.parts if text]
+        )
+
+    def wrapped(self, margin: str | Text, parts: list[Text]) -> None:
+        """Set parts side by side after the margin. One that does not fit starts a line of its own."""
+        lead = self.text(margin, "dim" if margin.strip() else "") if isinstance(margin, str) else margin
+        room = max(self.width - len(lead), _NARROWEST_FOLD)
+        rows: list[Text] = []
+        for part in parts:
+            if rows and rows[-1].cell_len + 3 + part.cell_len <= room:
+                rows[-1] = Text("   ").join([rows[-1], part])
+            else:
+                rows += part.wrap(self.console, room, overflow="fold") if part.cell_len > room else [part]
+                rows[-1].rstrip()
+        for index, row in enumerate(rows or [Text()]):
+            row.rstrip()
+            self.console.print(Text.assemble(" " * len(lead) if index else lead, row), soft_wrap=True)
+
+    def table(self, grid: Grid, indent: int, colours: Sequence[str] = ()) -> None:
+        """Draw a grid. `colours` has one for each row of a verdict table."""
+        rule = box.Box(str(box.SIMPLE_HEAD).replace("─", "─" if self.is_unicode else "-"))
+        table = Table(
+            box=rule, show_edge=False, pad_edge=False, padding=(0, _GAP - 1, 0, 0), border_style="dim"
+        )
+        for column, width in zip(grid.columns, self.column_widths(grid, indent), strict=True):
+            heading = self.text(column.heading)
+            table.add_column(
+                heading, justify="right" if column.numeric else "left", width=width, overflow="fold"
+            )
+        for index, row in enumerate(grid.rows):
+            styles = {"verdict": f"bold {colours[index]}", "trend": colours[index]} if colours else {}
+            cells = zip(row, grid.columns, strict=True)
+            table.add_row(*(self.text(cell, styles.get(column.heading, "")) for cell, column in cells))
+        self.console.print(Padding(table, (0, 0, 0, indent), expand=False))
+
+    def column_widths(self, grid: Grid, indent: int) -> list[int]:
+        """Narrow the widest columns of words until the table fits. Numbers keep their full width."""
+        widths = [
+            max(cell_len(self.text(cell).plain) for cell in [column.heading, *column.cells])
+            for column in grid.columns
+        ]
+        foldable = [index for index, column in enumerate(grid.columns) if not column.numeric]
+        excess = indent + sum(widths) + _GAP * (len(widths) - 1) - self.width
+        for _ in range(excess if foldable else 0):
+            widest = max(foldable, key=widths.__getitem__)
+            if widths[widest] <= _NARROWEST_FOLD:
+                break
+            widths[widest] -= 1
+        return widths

@@ -1,0 +1,42 @@
+"""Which series a finding is about, and its shape in a few characters."""
+
+from memleak.results import Finding, Result, Series
+
+BARS = "▁▂▃▄▅▆▇█"
+ASCII_BARS = "_.-~=+*#"
+_WIDTH = 8
+# A series that passed is drawn against a tenth of its height, or a few bytes of noise would fill the scale.
+_CALM_SHARE = 0.1
+_SERIES_OF_KIND = {"cycle": "collected", "fragmentation": "reserved"}
+
+
+def series_at_fault(result: Result, finding: Finding) -> Series | None:
+    """Return the series that shows the finding, if it is one that builds up over steps."""
+    if finding.kind not in ("growth", *_SERIES_OF_KIND):
+        return None
+    name = _SERIES_OF_KIND.get(finding.kind, "native" if finding.resource == "graph" else finding.resource)
+    named = [series for series in result.series if series.name == name]
+    return next((series for series in named if series.device == finding.device), named[0] if named else None)
+
+
+def faulty_series(result: Result) -> list[Series]:
+    return [series for finding in result.findings if (series := series_at_fault(result, finding))]
+
+
+def sparkline(series: Series | None, bars: str, *, calm: bool = False) -> str:
+    """Draw the floor of the series after warm-up, since the floor is what growth is judged on."""
+    values = [v for step, v in zip(series.steps, series.values, strict=False) if step > 0] if series else []
+    if len(values) < 2:
+        return ""
+    starts = [len(values) * cell // _WIDTH for cell in range(_WIDTH + 1)]
+    floors = [min(values[starts[i] : max(starts[i + 1], starts[i] + 1)]) for i in range(_WIDTH)]
+    low = min(floors)
+    span = max(max(floors) - low, max(floors) * _CALM_SHARE if calm else 0, 1)
+    return "".join(bars[round((floor - low) / span * (len(bars) - 1))] for floor in floors)
+
+
+def result_sparkline(result: Result, bars: str) -> str:
+    """Draw the first series at fault, or else the judged device's tensor bytes."""
+    if at_fault := faulty_series(result):
+        return sparkline(at_fault[0], bars)
+    return sparkline(result.series[0] if result.series else None, bars, calm=True)

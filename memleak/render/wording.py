@@ -1,0 +1,127 @@
+"""The words and numbers that every format shares. All text from users passes through `printable`."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from memleak.results import Result
+from memleak.units import format_exact_bytes, format_metric
+
+T = TypeVar("T")
+Tone = Literal["good", "caught", "bad", "unsure", "quiet"]
+MOST_ROWS = 10
+
+# Controls, line separators, direction overrides, lone surrogates and the non-characters that XML forbids.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class Status:
+    """A verdict together with whether it was the one asked for."""
+
+    label: str
+    tone: Tone
+    counted_as: str
+
+
+FAILED = Status("FAIL", "bad", "failed")
+MISSED = Status("MISSED", "bad", "missed an expected finding")
+ERROR = Status("ERROR", "bad", "ended in an error")
+INCONCLUSIVE = Status("INCONCLUSIVE", "unsure", "inconclusive")
+CAUGHT = Status("CAUGHT", "caught", "caught as expected")
+PASSED = Status("PASS", "good", "passed")
+SKIPPED = Status("SKIPPED", "quiet", "skipped")
+_WORST_FIRST = (FAILED, MISSED, ERROR, INCONCLUSIVE, CAUGHT, PASSED, SKIPPED)
+
+
+def printable(text: str) -> str:
+    """Spell out, as Python would, each character that could act on a terminal or break a file."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> list[str]:
+    """As `printable`, for text that is meant to have several lines."""
+    return [printable(line.expandtabs(4)) for line in re.split(r"\r?\n", text.rstrip("\r\n"))]
+
+
+def status_of(result: Result) -> Status:
+    if result.verdict == "fail":
+        return CAUGHT if result.ok else FAILED
+    if result.verdict == "pass":
+        return PASSED if result.ok else MISSED
+    return {"error": ERROR, "inconclusive": INCONCLUSIVE, "skipped": SKIPPED}[result.verdict]
+
+
+def tally(results: Sequence[Result]) -> list[tuple[Status, str]]:
+    """Count the results by status, worst first, as phrases such as `5 caught as expected`."""
+    counts = Counter(map(status_of, results))
+    phrases = [
+        (status, f"{counts[status]:,} {status.counted_as}") for status in _WORST_FIRST if counts[status]
+    ]
+    return phrases or [(SKIPPED, "No results")]
+
+
+def title_of(result: Result) -> str:
+    return printable(result.name) + ("" if result.rank is None else f" (rank {result.rank})")
+
+
+def device_of(result: Result) -> str:
+    """Name the device. A star marks the fallback probe, which `caveats` explains."""
+    device = printable(result.device or "")
+    if result.probe == "sim" and not device.startswith("sim"):
+        return f"{device} (sim)".strip()
+    return f"{device}*" if result.probe == "python" else device
+
+
+def caveats(results: Sequence[Result]) -> list[str]:
+    """Explain the device labels that qualify a measurement."""
+    found = []
+    if any(result.probe == "sim" or (result.device or "").startswith("sim") for result in results):
+        found.append("sim is a simulated device with exact byte counts, not a GPU.")
+    if any(result.probe == "python" for result in results):
+        found.append("* Counted by the python fallback probe, which misses temporaries in kernels.")
+    return found
+
+
+def first_rows(rows: Sequence[T]) -> tuple[Sequence[T], str]:
+    """Return the rows worth showing, and a phrase that counts the rest."""
+    hidden = len(rows) - MOST_ROWS
+    return rows[:MOST_ROWS], f"and {hidden:,} more" if hidden > 0 else ""
+
+
+def short_path(file: str) -> str:
+    """Write a path relative to the working folder when it lies below it."""
+    try:
+        folder = os.path.join(os.getcwd(), "")
+    except OSError:  # the working folder was deleted
+        return printable(file)
+    return printable(file if folder == os.sep else file.removeprefix(folder))
+
+
+def metric_label(name: str) -> str:
+    """Sizes carry their unit, so `step_peak_bytes` reads `step peak`. Other names stay as recorded."""
+    return printable(name.removesuffix("_bytes").replace("_", " ") if name.endswith("_bytes") else name)
+
+
+def metric_value(name: str, value: float, *, exact: bool = False) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(value)
+    if name.endswith("_bytes"):
+        return format_exact_bytes(value) if exact else format_metric(name, value)
+    return f"{value:,.0f}" if value == int(value) and abs(value) < 1e15 else format_metric(name, value)
+
+
+def metric_change(result: Result, name: str) -> str:
+    """Say how a metric differs from the baseline, or nothing if either lacks it."""
+    before, now = result.baseline.get(name, math.nan), result.metrics.get(name, math.nan)
+    if not math.isfinite(now - before):
+        return ""
+    if now == before:
+        return "same"
+    if before > 0 and abs(now - before) / before >= 0.001:
+        return f"{(now - before) / before:+,.1%}"
+    return ("+" if now > before else "-") + metric_value(name, abs(now - before))
