@@ -3,11 +3,12 @@
 import contextlib
 import io
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from rich import box
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
@@ -15,7 +16,7 @@ from rich.text import Text
 
 from memleak.render.details import details_of
 from memleak.render.grids import Grid, verdict_grids
-from memleak.render.text import INDENT, Line, Role, detail_lines
+from memleak.render.text import INDENT, PART_GAP, Line, Role, detail_lines
 from memleak.render.trends import ASCII_BARS, BARS
 from memleak.render.wording import Tone, caveats, status_of, tally, title_of
 from memleak.results import Report, Result
@@ -32,6 +33,8 @@ _GAP = 2
 # Folded any narrower than this, a name cannot be read. The table overflows the terminal instead.
 _NARROWEST_FOLD = 16
 _UNLIMITED = 1_000_000
+# Where a line may end, best first: between words but not before a unit, then between the parts of a name.
+_BREAKS = [re.compile(rule) for rule in (r"(?<=\S)(?<!\(rank) +(?! |[KMGT]?i?B\b)", r"[:/]+", r"[-_.,\[]")]
 
 
 def show(report: Report, stream: TextIO) -> None:
@@ -70,6 +73,25 @@ def _width(stream: TextIO) -> int:
     with contextlib.suppress(AttributeError, OSError, ValueError):
         return os.get_terminal_size(stream.fileno()).columns or 80
     return 80
+
+
+def _folded(text: Text, room: int) -> list[Text]:
+    """Split text into rows no wider than `room`. rich would split a name or a path in mid-word."""
+    if text.cell_len <= room:
+        return [text]
+    plain, start, rows = text.plain, 0, []
+    while cell_len(plain[start : start + room + 1]) > room or len(plain) - start > room:
+        most = len(chop_cells(plain[start : start + room], room)[0])
+        ahead = plain[start : start + most + len(" MiB ")]
+        breaks = (
+            [found.end() for found in rule.finditer(ahead) if len(ahead[: found.end()].rstrip()) <= most]
+            for rule in _BREAKS
+        )
+        # A break near the start of the row would leave most of it empty.
+        length = next((ends[-1] for ends in breaks if ends and ends[-1] > most // 3), most)
+        rows.append(Text(ahead[:length].rstrip(), text.style))
+        start += length
+    return [*rows, Text(plain[start:], text.style)] if start < len(plain) else rows
 
 
 class _Screen:
@@ -122,45 +144,54 @@ class _Screen:
                 self.wrapped(INDENT, [self.text(grid.more, "dim")])
 
     def closing(self, results: Sequence[Result]) -> None:
-        phrases = [self.text(phrase, f"bold {_TONES[status.tone]}") for status, phrase in tally(results)]
+        phrases = [
+            self.text(f"{phrase},", f"bold {_TONES[status.tone]}") for status, phrase in tally(results)
+        ]
+        phrases[-1].right_crop()
         self.console.line()
-        self.wrapped("", [Text(", ").join(phrases)])
+        self.wrapped("", phrases, gap=" ")
 
     def line(self, line: Line, colour: str) -> None:
         self.wrapped(
             line.margin, [self.text(text, _ROLES.get(role, colour)) for text, role in line.parts if text]
         )
 
-    def wrapped(self, margin: str | Text, parts: list[Text]) -> None:
+    def wrapped(self, margin: str | Text, parts: list[Text], gap: str = PART_GAP) -> None:
         """Set parts side by side after the margin. One that does not fit starts a line of its own."""
         lead = self.text(margin, "dim" if margin.strip() else "") if isinstance(margin, str) else margin
         room = max(self.width - len(lead), _NARROWEST_FOLD)
         rows: list[Text] = []
         for part in parts:
-            if rows and rows[-1].cell_len + 3 + part.cell_len <= room:
-                rows[-1] = Text("   ").join([rows[-1], part])
+            if rows and rows[-1].cell_len + len(gap) + part.cell_len <= room:
+                rows[-1] = Text(gap).join([rows[-1], part])
             else:
-                rows += part.wrap(self.console, room, overflow="fold") if part.cell_len > room else [part]
-                rows[-1].rstrip()
+                rows += _folded(part, room)
         for index, row in enumerate(rows or [Text()]):
-            row.rstrip()
             self.console.print(Text.assemble(" " * len(lead) if index else lead, row), soft_wrap=True)
 
     def table(self, grid: Grid, indent: int, colours: Sequence[str] = ()) -> None:
         """Draw a grid. `colours` has one for each row of a verdict table."""
         rule = box.Box(str(box.SIMPLE_HEAD).replace("─", "─" if self.is_unicode else "-"))
         table = Table(
-            box=rule, show_edge=False, pad_edge=False, padding=(0, _GAP - 1, 0, 0), border_style="dim"
+            box=rule,
+            show_edge=False,
+            pad_edge=False,
+            padding=(0, _GAP - 1, 0, 0),
+            border_style="dim",
+            header_style="",
         )
-        for column, width in zip(grid.columns, self.column_widths(grid, indent), strict=True):
-            heading = self.text(column.heading)
+        widths = self.column_widths(grid, indent)
+        for column, width in zip(grid.columns, widths, strict=True):
+            heading = self.text(column.heading, "bold")
             table.add_column(
                 heading, justify="right" if column.numeric else "left", width=width, overflow="fold"
             )
         for index, row in enumerate(grid.rows):
             styles = {"verdict": f"bold {colours[index]}", "trend": colours[index]} if colours else {}
-            cells = zip(row, grid.columns, strict=True)
-            table.add_row(*(self.text(cell, styles.get(column.heading, "")) for cell, column in cells))
+            cells = [
+                self.text(cell, styles.get(c.heading, "")) for cell, c in zip(row, grid.columns, strict=True)
+            ]
+            table.add_row(*(Text("\n").join(rows) for rows in map(_folded, cells, widths)))
         self.console.print(Padding(table, (0, 0, 0, indent), expand=False))
 
     def column_widths(self, grid: Grid, indent: int) -> list[int]:

@@ -11,6 +11,7 @@ from memleak.results import Result
 
 Role = Literal["plain", "statement", "trend", "place", "source", "aside"]
 INDENT = " " * 6
+PART_GAP = " " * 3
 _LABEL_WIDTH = len("kept alive by  ")
 
 
@@ -22,7 +23,7 @@ class Line:
     parts: list[tuple[str, Role]]
 
     def __str__(self) -> str:
-        return (self.margin + "   ".join(text for text, _ in self.parts if text)).rstrip()
+        return (self.margin + PART_GAP.join(text for text, _ in self.parts if text)).rstrip()
 
 
 def describe(result: Result) -> str:

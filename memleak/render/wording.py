@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from memleak.results import Result
+from memleak.results import Report, Result
 from memleak.units import format_exact_bytes, format_metric
 
 T = TypeVar("T")
@@ -125,3 +125,13 @@ def metric_change(result: Result, name: str) -> str:
     if before > 0 and abs(now - before) / before >= 0.001:
         return f"{(now - before) / before:+,.1%}"
     return ("+" if now > before else "-") + metric_value(name, abs(now - before))
+
+
+def split_variant(name: str) -> tuple[str, str]:
+    """Split `workload:variant`. A colon in a path or in a pytest node id starts no variant."""
+    found = re.fullmatch(r"(.*[^:]):([^:\]/\\]+)", name, re.DOTALL)
+    return (printable(found[1]), printable(found[2])) if found else (printable(name), "")
+
+
+def environment_of(report: Report) -> dict[str, str]:
+    return {printable(name): printable(value) for name, value in report.environment.items()}

@@ -1,0 +1,66 @@
+"""One HTML page that needs no network: the styles, the data and plotly.js are all inside it."""
+
+from dataclasses import asdict, dataclass
+
+import jinja2
+
+from memleak.render import wording
+from memleak.render.charts import BarChart, Chart, Variant, bar_charts, step_charts, variants_of
+from memleak.render.details import details_of
+from memleak.render.grids import metrics_grid, verdict_grids
+from memleak.results import Report, Result
+
+
+@dataclass(frozen=True)
+class _Workload:
+    title: str
+    variants: list[Variant]
+    charts: list[Chart]
+    bar_charts: list[BarChart]
+
+
+def render(report: Report) -> str:
+    workloads = _workloads(report.results)
+    numbers = {id(v.result): number for number, w in enumerate(workloads, start=1) for v in w.variants}
+    charts = [asdict(chart) for workload in workloads for chart in workload.charts]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("memleak.render", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return templates.get_template("page.html.j2").render(
+        tally=wording.tally(report.results),
+        caveats=wording.caveats(report.results),
+        environment=wording.environment_of(report),
+        verdicts=verdict_grids(report.results),
+        workloads=workloads,
+        charts=charts,
+        library=_plotly_js() if charts else "",
+        number_of=lambda result: numbers[id(result)],
+        status_of=wording.status_of,
+        details_of=details_of,
+        metrics_grid=metrics_grid,
+    )
+
+
+def _workloads(results: list[Result]) -> list[_Workload]:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(wording.split_variant(result.name)[0], []).append(result)
+    workloads = []
+    for shared_name, members in groups.items():
+        names = {wording.printable(result.name) for result in members}
+        variants = variants_of(members)
+        title = names.pop() if len(names) == 1 else shared_name
+        workloads.append(_Workload(title, variants, step_charts(variants), bar_charts(variants)))
+    return workloads
+
+
+def _plotly_js() -> str:
+    from plotly.offline import get_plotlyjs  # type: ignore[import-untyped, unused-ignore]
+
+    return str(get_plotlyjs())

@@ -1,0 +1,49 @@
+import pytest
+from markdown_it import MarkdownIt
+from render import samples
+from render.samples import healthy, leaking, report
+
+from memleak.render import markdown
+from memleak.render.wording import printable
+from memleak.results import Table
+
+
+def tokens_of(*results):
+    blocks = MarkdownIt("commonmark").enable("table").parse(markdown.render(report(*results)))
+    return [token for block in blocks for token in (block.children or [block])]
+
+
+def contents(tokens, kind):
+    return [token.content for token in tokens if token.type == kind]
+
+
+def test_the_worst_outcome_leads_and_a_failure_is_explained():
+    lines = markdown.render(report(healthy(), leaking())).splitlines()
+    assert lines[0] == "## ❌ memleak: 1 failed, 1 passed"
+    assert "| ❌ FAIL | `train.py:faulty` | `cpu` | 128 | 548 MiB | ▁▂▃▄▅▆▇█ |" in lines
+    assert "allocated at   train.py:31   512 MiB   loss = criterion(model(x), y)" in lines
+
+
+def test_only_expected_results_are_folded_away():
+    before, folded = markdown.render(report(leaking("a", ok=True), leaking("b"))).split("<details>")
+    assert "### FAIL `b`" in before
+    assert "### CAUGHT `a`" in folded
+
+
+def test_a_gate_run_shows_the_baseline():
+    assert "| `peak` | 10 MiB | 8 MiB | +25.0% |" in markdown.render(report(samples.regressed()))
+
+
+def test_user_text_is_only_ever_code():
+    tokens = tokens_of(samples.awkward())
+    assert not {token.type for token in tokens} & {"html_inline", "html_block", "link_open", "em_open"}
+    assert "@" not in "".join(contents(tokens, "text"))
+    assert printable(samples.AWKWARD) in contents(tokens, "code_inline")
+    (fence,) = contents(tokens, "fence")
+    assert "\n```\n</pre>" in fence
+
+
+@pytest.mark.parametrize("name", ["a|b", r"a\|b", "`", "``a` ", " a ", "ends\\", "<b>"])
+def test_a_cell_reads_back_unchanged(name):
+    tokens = tokens_of(healthy(name, tables=[Table("T", ["n"], [[1], [name]])]))
+    assert contents(tokens, "code_inline").count(name) == 3  # the verdict table, the heading and the table
