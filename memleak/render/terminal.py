@@ -182,7 +182,7 @@ class _Screen:
         )
         widths = self.column_widths(grid, indent)
         for column, width in zip(grid.columns, widths, strict=True):
-            heading = self.text(column.heading, "bold")
+            heading = Text.assemble(self.text(column.heading, "bold"))  # leaves the padding unstyled
             table.add_column(
                 heading, justify="right" if column.numeric else "left", width=width, overflow="fold"
             )
