@@ -1,0 +1,136 @@
+"""Checkpoints of several files: Hugging Face indexes, `torch.distributed.checkpoint` and DeepSpeed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from memleak.checkpoint import limits
+from memleak.checkpoint.contents import Contents
+from memleak.checkpoint.formats import identify, opened, read_file, read_window
+from memleak.checkpoint.limits import Unreadable, printable, reading
+from memleak.checkpoint.safetensors_file import parse_json_object
+from memleak.checkpoint.tensors import fields_of, is_count
+from memleak.checkpoint.unpickler import load_inert
+
+_ZERO_SHARD = re.compile(r"(\w*zero_pp_rank_)(\d{1,9})(_mp_rank_\d+_?optim_states\.pt)")
+
+
+def _require_shard(folder: Path, name: Any) -> Path:
+    if (
+        type(name) is not str
+        or not name.isprintable()
+        or Path(name).is_absolute()
+        or ".." in Path(name).parts
+    ):
+        raise Unreadable("it names a shard outside its own folder")
+    if not (folder / name).exists():
+        raise Unreadable(f"shard {printable(name)} is missing")
+    return folder / name
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    """Return the name of the shard that holds each key."""
+    with opened(index) as window:
+        if window.length > limits.MAX_HEADER_BYTES:
+            raise Unreadable(f"the index is over the limit of {limits.MAX_HEADER_BYTES:,} bytes")
+        weight_map = parse_json_object(window.read(), "index").get("weight_map")
+        if type(weight_map) is not dict or not all(type(name) is str for name in weight_map.values()):
+            raise Unreadable("its weight_map is not a table of keys and file names")
+        limits.require_tensor_count(len(weight_map))
+        return weight_map
+
+
+def read_indexed(index: Path) -> Contents:
+    keys_by_shard = defaultdict(list)
+    for key, name in read_weight_map(index).items():
+        keys_by_shard[name].append(key)
+    contents = Contents("sharded", index.stat().st_size)
+    with reading(index):
+        shards = {name: _require_shard(index.parent, name) for name in sorted(keys_by_shard)}
+        for name, path in shards.items():
+            shard = read_file(path)
+            if shard.format == "safetensors":
+                held = {storage.name for storage in shard.storages}
+                if absent := [key for key in keys_by_shard[name] if key not in held]:
+                    raise Unreadable(f"tensor {printable(absent[0])} is missing from shard {printable(name)}")
+            contents.format = f"sharded {shard.format}"
+            contents.add(shard)
+    return contents
+
+
+def read_distributed(folder: Path, metadata_files: list[Path], others: Iterable[Path]) -> Contents:
+    """Read every item that the metadata lists. A shard is a row of zips, so it cannot be read alone."""
+    if not metadata_files:
+        with reading(folder):
+            raise Unreadable("it has .distcp shards and no .metadata, so the save did not finish")
+    contents = Contents("torch.distributed.checkpoint")
+    items: dict[Path, dict[tuple[int, int], str]] = defaultdict(dict)
+    for metadata in metadata_files:
+        with opened(metadata) as window:
+            contents.file_bytes += window.length
+            for key, path, place in _listed_items(load_inert(window.buffered()).root, folder):
+                items[path][place] = key
+    for path, places in items.items():
+        contents.add(_read_distributed_shard(path, places))
+    for path in others:
+        contents.add(read_file(path))
+    return contents
+
+
+def _listed_items(metadata: Any, folder: Path) -> Iterable[tuple[str, Path, tuple[int, int]]]:
+    listed = fields_of(metadata).get("storage_data")
+    if type(listed) is not dict:
+        raise Unreadable("it is not the metadata of a distributed checkpoint")
+    limits.require_tensor_count(len(listed))
+    shards: dict[str, Path] = {}
+    for index, info in listed.items():
+        key, fields = fields_of(index).get("fqn"), fields_of(info)
+        name, offset, length = (fields.get(field) for field in ("relative_path", "offset", "length"))
+        if type(key) is not str or type(name) is not str or not is_count(offset) or not is_count(length):
+            raise Unreadable("its list of items is damaged")
+        if fields.get("transform_descriptors"):
+            raise Unreadable("its items are compressed or encrypted by an extension")
+        assert offset is not None and length is not None
+        if name not in shards:
+            shards[name] = _require_shard(folder, name)
+        yield printable(key), shards[name], (offset, length)
+
+
+def _read_distributed_shard(path: Path, places: dict[tuple[int, int], str]) -> Contents:
+    contents = Contents("shard")
+    with opened(path) as window:
+        if identify(window) in ("zip", "legacy"):
+            for place, key in places.items():
+                item = window.part(*place)
+                if identify(item) in ("zip", "legacy"):  # a custom planner may write raw bytes
+                    found = read_window(item)
+                    found.rekey(key)
+                    contents.add(found)
+                elif item.read_at(0, 4) == bytes(4):
+                    raise Unreadable(f"item {key} is blank")
+        else:
+            contents = read_window(window)
+        contents.file_bytes = window.length
+    for storage in contents.storages:
+        storage.path = path
+    return contents
+
+
+def read_deepspeed(folder: Path, files: list[Path]) -> Contents:
+    contents = Contents("DeepSpeed")
+    for path in files:
+        contents.add(read_file(path))
+    ranks = defaultdict(set)
+    for path in files:
+        if match := _ZERO_SHARD.fullmatch(path.name):
+            ranks[match[1], match[3]].add(int(match[2]))
+    with reading(folder):
+        if not any(path.name.endswith("model_states.pt") for path in files):
+            raise Unreadable("the shard *_model_states.pt is missing")
+        for (before, after), present in ranks.items():
+            for rank in range(max(contents.partitions, max(present))):
+                if rank not in present:
+                    raise Unreadable(f"shard {before}{rank}{after} is missing")
+    return contents

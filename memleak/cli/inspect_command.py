@@ -1,0 +1,69 @@
+"""`memleak inspect`: measure bloat in checkpoints."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from memleak.cli.outputs import Outputs, with_outputs
+from memleak.errors import UsageError
+
+if TYPE_CHECKING:
+    from memleak.checkpoint.duplicates import DuplicateFinder
+    from memleak.results import Result
+    from memleak.settings import Settings
+
+
+@click.command("inspect")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--max-waste-share", metavar="PERCENT", help="Pass up to this share of waste.  [default: 10%]")
+@click.option("--max-waste-bytes", metavar="SIZE", help="Pass up to this much waste.  [default: 64KiB]")
+@click.option("--duplicates", is_flag=True, help="Hash the data to find the same content stored twice.")
+@with_outputs
+def command(
+    paths: tuple[str, ...],
+    max_waste_share: str | None,
+    max_waste_bytes: str | None,
+    duplicates: bool,
+    outputs: Outputs,
+) -> None:
+    """Measure bloat in checkpoints, without loading them.
+
+    Each PATH is a file or a folder. A checkpoint fails when its waste is over both thresholds.
+    """
+    from memleak.checkpoint.duplicates import DuplicateFinder
+    from memleak.checkpoint.inspection import unreadable_result
+    from memleak.settings import load_settings
+
+    settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
+    protect_from_reports(paths, outputs)
+    finder = DuplicateFinder() if duplicates else None
+    seen: set[str] = set()
+    results = []
+    for path in map(Path, paths):
+        try:
+            results += _inspect_path(path, settings, finder, seen)
+        except UsageError as error:
+            results.append(unreadable_result(path, error))
+    outputs.finish(results)
+
+
+def protect_from_reports(paths: tuple[str, ...], outputs: Outputs) -> None:
+    """Refuse a report that would replace one of the checkpoints."""
+    checkpoints = {os.path.realpath(path) for path in paths}
+    for name, report in outputs.paths.items():
+        if report != "-" and os.path.realpath(report) in checkpoints:
+            raise UsageError(f"--{name} would overwrite the checkpoint {report}.")
+
+
+def _inspect_path(
+    path: Path, settings: "Settings", finder: "DuplicateFinder | None", seen: set[str]
+) -> list["Result"]:
+    """Choose by the kind of file. `seen` keeps a glob over shards from repeating their checkpoint."""
+    from memleak.checkpoint.discovery import checkpoints_at
+    from memleak.checkpoint.inspection import inspect_each
+
+    fresh = [found for found in checkpoints_at(path) if os.path.abspath(found.path) not in seen]
+    seen.update(os.path.abspath(found.path) for found in fresh)
+    return inspect_each(fresh, settings, finder)
