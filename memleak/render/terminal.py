@@ -134,10 +134,12 @@ class _Screen:
         self.console.line()
         label = self.text(f"{status.label}  ", f"bold {colour}")
         self.wrapped(label, [self.text(title_of(result), "bold")])
-        for line in detail_lines(details):
+        lines = list(detail_lines(details))
+        for line in lines:
             self.line(line, colour)
-        for grid in details.grids:
-            self.console.line()
+        for index, grid in enumerate(details.grids):
+            if lines or index:
+                self.console.line()
             self.wrapped(INDENT, [self.text(grid.title, "bold")])
             self.table(grid, len(INDENT))
             if grid.more:

@@ -104,6 +104,8 @@ def short_path(file: str) -> str:
 
 def metric_label(name: str) -> str:
     """Sizes carry their unit, so `step_peak_bytes` reads `step peak`. Other names stay as recorded."""
+    if name == "tensor_bytes":  # it always stands beside "wasted"
+        return "used"
     return printable(name.removesuffix("_bytes").replace("_", " ") if name.endswith("_bytes") else name)
 
 
