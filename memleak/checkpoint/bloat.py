@@ -142,10 +142,7 @@ def _remarks(contents: Contents, rows: _Rows) -> Iterator[str]:
             f"{format_bytes(optimizer)} is optimizer state. That is not bloat: "
             "it is needed to resume training, and can be left out for inference."
         )
-    if (
-        contents.pickle_bytes > max(notable, _NOTABLE_BYTES)
-        and contents.format != "torch.distributed.checkpoint"
-    ):
+    if contents.pickle_bytes > max(notable, _NOTABLE_BYTES):
         arrays = sum(array.stored_bytes for array in contents.arrays)
         of_which = f", of which {format_bytes(arrays)} is NumPy arrays" if arrays else ""
         yield f"{format_bytes(contents.pickle_bytes)} is pickled Python objects, not tensor data{of_which}."

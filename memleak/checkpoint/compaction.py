@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 from memleak.checkpoint.contents import View
-from memleak.checkpoint.footprint import Footprint, footprint_of
-from memleak.checkpoint.packing import plan_blocks
+from memleak.checkpoint.footprint import Footprint, footprint_of, reached_bytes
+from memleak.checkpoint.packing import Block, plan_blocks
 from memleak.checkpoint.transfer import copy_bytes
 from memleak.errors import UsageError
+from memleak.settings import Settings
+from memleak.units import format_bytes
 
 State = TypeVar("State")
 
@@ -183,6 +185,7 @@ def _rehouse(graph: _Graph, target: torch.device | None, memo: dict[int, Any]) -
             continue
         _require_within(home)
         blocks = None if home.held else plan_blocks(home.views, source.nbytes())
+        _warn_of_bloat_left(home, blocks)
         if blocks is not None:
             nothing = torch.empty(0, dtype=torch.uint8, device=device).untyped_storage()
             home.moved = {view: (nothing, view._replace(offset=0)) for view in home.views if 0 in view.shape}
@@ -205,10 +208,24 @@ def _require_within(home: _Home) -> None:
             )
 
 
+def _warn_of_bloat_left(home: _Home, blocks: list[Block] | None) -> None:
+    kept = home.storage.nbytes() if blocks is None else sum(block.source.size for block in blocks)
+    left = 0 if home.held else kept - reached_bytes(home.views)
+    if left > max(Settings.max_waste_bytes, Settings.max_waste_share * kept):
+        warnings.warn(
+            f"{format_bytes(left)} of bloat stays, because views overlap in a shape that strides cannot "
+            "describe, such as a row and a column. Clone them if they need not share memory.",
+            stacklevel=4,
+        )
+
+
 def _like(old: Any, storage: torch.UntypedStorage) -> Any:
-    if isinstance(old, torch.UntypedStorage):
-        return storage
-    return torch.TypedStorage(wrap_storage=storage, dtype=old.dtype, _internal=True)
+    return storage if isinstance(old, torch.UntypedStorage) else _typed(storage, old)
+
+
+def _typed(storage: torch.UntypedStorage, old: Any) -> torch.TypedStorage:
+    """torch's rebuilders take only typed storages, even for tensors that were saved with untyped ones."""
+    return torch.TypedStorage(wrap_storage=storage, dtype=getattr(old, "dtype", torch.uint8), _internal=True)
 
 
 def _rebuild(
@@ -225,7 +242,7 @@ def _rebuild(
     if recipe.view:
         moved = homes[_untyped(recipe.args[0])._cdata].moved
         storage, view = moved.get(recipe.view, (_untyped(recipe.args[0]), recipe.view))
-        args = [_like(recipe.args[0], storage), view.offset, view.shape, view.strides, *args]
+        args = [_typed(storage, recipe.args[0]), view.offset, view.shape, view.strides, *args]
         is_same = is_same and not moved
     elif target is not None and tensor.device not in (target, torch.device("meta")):
         is_same = False

@@ -16,6 +16,7 @@ from memleak.errors import UsageError
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")
 _DEEPSPEED = re.compile(r".*(model|optim)_states\.pt")
+_SKIPPED_FOLDER = re.compile(r"\.git|\.cache|site-packages|\..*\.tmp")
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin")
 # Content decides what a file is. Its name only decides whether one that is nothing is worth an error.
 _CHECKPOINT_NAME = re.compile(r".*\.(pt|pth|pth\.tar|ckpt|safetensors)|.*(pytorch|adapter)_model.*\.bin")
@@ -52,7 +53,7 @@ def checkpoints_below(folder: Path) -> list[Checkpoint]:
         found.append(_unreadable(Path(error.filename), error))
 
     for parent, folders, names in os.walk(folder, onerror=report):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "site-packages"]
+        folders[:] = [name for name in folders if not _SKIPPED_FOLDER.fullmatch(name)]
         found += _in_folder(Path(parent), [Path(parent, name) for name in sorted(names, key=_natural)])
     return sorted(found, key=lambda checkpoint: _natural(str(checkpoint.path)))
 

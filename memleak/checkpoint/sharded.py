@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from memleak.checkpoint import limits
 from memleak.checkpoint.contents import Contents
@@ -60,31 +60,37 @@ def read_indexed(index: Path) -> Contents:
     return contents
 
 
+class _Item(NamedTuple):
+    key: str
+    is_tensor: bool
+
+
 def read_distributed(folder: Path, metadata_files: list[Path], others: Iterable[Path]) -> Contents:
     """Read every item that the metadata lists. A shard is a row of zips, so it cannot be read alone."""
     if not metadata_files:
         with reading(folder):
             raise Unreadable("it has .distcp shards and no .metadata, so the save did not finish")
     contents = Contents("torch.distributed.checkpoint")
-    items: dict[Path, dict[tuple[int, int], str]] = defaultdict(dict)
+    shards: dict[str, dict[tuple[int, int], _Item]] = defaultdict(dict)
     for metadata in metadata_files:
         with opened(metadata) as window:
             contents.file_bytes += window.length
-            for key, path, place in _listed_items(load_inert(window.buffered()).root, folder):
-                items[path][place] = key
-    for path, places in items.items():
-        contents.add(_read_distributed_shard(path, places))
+            for name, place, item in _listed_items(load_inert(window.buffered()).root):
+                if name not in shards:
+                    _require_shard(folder, name)
+                shards[name][place] = item
+    for name, items in shards.items():
+        contents.add(_read_distributed_shard(folder / name, items))
     for path in others:
         contents.add(read_file(path))
     return contents
 
 
-def _listed_items(metadata: Any, folder: Path) -> Iterable[tuple[str, Path, tuple[int, int]]]:
-    listed = fields_of(metadata).get("storage_data")
-    if type(listed) is not dict:
+def _listed_items(metadata: Any) -> Iterator[tuple[str, tuple[int, int], _Item]]:
+    listed, kinds = (fields_of(metadata).get(field) for field in ("storage_data", "state_dict_metadata"))
+    if type(listed) is not dict or type(kinds) is not dict:
         raise Unreadable("it is not the metadata of a distributed checkpoint")
     limits.require_tensor_count(len(listed))
-    shards: dict[str, Path] = {}
     for index, info in listed.items():
         key, fields = fields_of(index).get("fqn"), fields_of(info)
         name, offset, length = (fields.get(field) for field in ("relative_path", "offset", "length"))
@@ -92,27 +98,25 @@ def _listed_items(metadata: Any, folder: Path) -> Iterable[tuple[str, Path, tupl
             raise Unreadable("its list of items is damaged")
         if fields.get("transform_descriptors"):
             raise Unreadable("its items are compressed or encrypted by an extension")
-        assert offset is not None and length is not None
-        if name not in shards:
-            shards[name] = _require_shard(folder, name)
-        yield printable(key), shards[name], (offset, length)
+        yield name, (offset, length), _Item(printable(key), "chunks" in fields_of(kinds.get(key)))
 
 
-def _read_distributed_shard(path: Path, places: dict[tuple[int, int], str]) -> Contents:
+def _read_distributed_shard(path: Path, items: dict[tuple[int, int], _Item]) -> Contents:
     contents = Contents("shard")
     with opened(path) as window:
-        if identify(window) in ("zip", "legacy"):
-            for place, key in places.items():
-                item = window.part(*place)
-                if identify(item) in ("zip", "legacy"):  # a custom planner may write raw bytes
-                    found = read_window(item)
-                    found.rekey(key)
-                    contents.add(found)
-                elif item.read_at(0, 4) == bytes(4):
-                    raise Unreadable(f"item {key} is blank")
-        else:
+        found = identify(window)
+        if found in ("empty", "lfs", "html", "safetensors"):  # the last is what the Hugging Face writer makes
             contents = read_window(window)
-        contents.file_bytes = window.length
+            items = {}
+        for place, item in items.items():
+            stored = window.part(*place)
+            if identify(stored) in ("zip", "legacy"):
+                part = read_window(stored)
+                part.rekey(item.key)
+                contents.add(part)
+            elif item.is_tensor:  # for anything else, a custom planner may write what it likes
+                raise Unreadable(f"the data of tensor {item.key} is damaged")
+        contents.file_bytes, contents.pickle_bytes = window.length, 0
     for storage in contents.storages:
         storage.path = path
     return contents
@@ -122,6 +126,8 @@ def read_deepspeed(folder: Path, files: list[Path]) -> Contents:
     contents = Contents("DeepSpeed")
     for path in files:
         contents.add(read_file(path))
+    if not contents.partitions and not (folder.absolute().parent / "latest").exists():
+        return contents  # only the names are DeepSpeed's, so nothing says which files belong
     ranks = defaultdict(set)
     for path in files:
         if match := _ZERO_SHARD.fullmatch(path.name):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from memleak.checkpoint import limits
 from memleak.checkpoint.contents import ROOT_KEY, Array, Contents, SavedTensor, Storage, View
@@ -54,7 +54,7 @@ def fields_of(value: Any) -> dict[Any, Any]:
     return value if type(value) is dict else {}
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: Any) -> TypeGuard[int]:
     return type(value) in (int, Located) and 0 <= value < 2**63
 
 

@@ -11,6 +11,8 @@ from memleak.checkpoint.streams import Window, open_record
 from memleak.checkpoint.tensors import find_tensors
 from memleak.checkpoint.unpickler import Pickle, load_inert
 
+_DEFLATE_RATIO = 1032  # the most that the method can achieve
+
 
 @dataclass
 class Archive:
@@ -65,7 +67,10 @@ def _find_prefix(records: dict[str, zipfile.ZipInfo]) -> str:
 def require_sound(record: zipfile.ZipInfo, window: Window) -> None:
     if record.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or record.flag_bits & 1:
         raise Unreadable(f"record {printable(record.filename)} is encrypted or oddly compressed")
-    is_sized = record.compress_type == zipfile.ZIP_DEFLATED or record.compress_size == record.file_size
+    if record.compress_type == zipfile.ZIP_DEFLATED:
+        is_sized = record.file_size <= _DEFLATE_RATIO * record.compress_size
+    else:
+        is_sized = record.file_size == record.compress_size
     if not is_sized or not 0 <= record.header_offset <= window.length - record.compress_size:
         raise Unreadable(f"it is truncated or damaged: record {printable(record.filename)} lies outside it")
 

@@ -19,7 +19,7 @@ def copy_bytes(storage: torch.UntypedStorage, part: Footprint, device: torch.dev
     shape = [*(count for _, count in axes), part.run // word]
     strides = [*(stride // word for stride, _ in axes), 1]
     source = torch.empty(0, dtype=_WORDS[word], device=storage.device)
-    source.set_(storage, part.start // word, shape, strides)  # type: ignore[arg-type]
+    source.set_(storage, part.start // word, shape, strides)
     target = torch.empty(shape, dtype=source.dtype, device=device)
     _copy(source, target)
     return target.untyped_storage()

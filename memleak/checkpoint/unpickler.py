@@ -268,13 +268,15 @@ class _Machine:
     def _extend(self, values: list[Any]) -> None:
         target = self.stack[-1]
         if type(target) is Call:
-            target.appended = target = target.appended or []
+            target.appended = target.appended or []
+            target = target.appended
         target.extend(values)
 
     def _update(self, values: list[Any]) -> None:
         target = self.stack[-1]
         if type(target) is Call:
-            target.items = target = target.items or {}
+            target.items = target.items or {}
+            target = target.items
         keys = (key if type(key) is str else _as_key(key) for key in values[::2])
         target.update(zip(keys, values[1::2], strict=True))
 
