@@ -1,0 +1,68 @@
+"""Runs the cycle collector cheaply, and counts the tensor bytes that only it frees."""
+
+import gc
+import sys
+from collections import Counter
+from typing import Any
+
+from memleak.probes.base import TensorProbe
+
+# Python 3.12 starts with a few hundred frozen objects. More than this is the user's own freeze.
+_INTERPRETERS_OWN = 2000
+# A collection costs about 0.1 ms per thousand objects that are not frozen.
+_WORTH_FREEZING = 2000
+_OLDEST = 2
+_clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
+
+
+class Collector:
+    """A full collection takes 100 ms once torch is imported, and microseconds with old objects frozen.
+
+    Frozen garbage is never freed, so the heap is thawed for any full collection that someone else starts.
+    """
+
+    _has_frozen = False  # measurements nest, and only the outermost freezes
+    _is_ours = False
+
+    def __init__(self, probes: list[TensorProbe]) -> None:
+        self.probes = probes
+        self.collected: Counter[str] = Counter()  # by device
+        self._before: list[tuple[TensorProbe, int]] = []
+        self._may_freeze = not Collector._has_frozen and gc.get_freeze_count() <= _INTERPRETERS_OWN
+        if self._may_freeze:
+            Collector._has_frozen = True
+            gc.freeze()
+        gc.callbacks.append(self._on_collection)
+
+    def close(self) -> None:
+        gc.callbacks.remove(self._on_collection)
+        if self._may_freeze:
+            Collector._has_frozen = False
+            gc.unfreeze()
+
+    @staticmethod
+    def collect() -> None:
+        # The interpreter's attribute cache slowly fills with 4,096 strings, which would look like a leak.
+        _clear_type_cache()
+        Collector._is_ours = True
+        try:
+            gc.collect()
+        finally:
+            Collector._is_ours = False
+
+    def freeze_survivors(self) -> None:
+        """Call once, after set-up. Freezing again and again would keep garbage and invent growth."""
+        self.collect()
+        if self._may_freeze and len(gc.get_objects()) > _WORTH_FREEZING:
+            gc.freeze()
+
+    def _on_collection(self, phase: str, details: dict[str, Any]) -> None:
+        if details["generation"] == _OLDEST and not self._is_ours:
+            # Code that calls gc.collect() itself has dealt with its cycles, so nothing is counted.
+            if self._may_freeze:
+                (gc.unfreeze if phase == "start" else gc.freeze)()
+        elif phase == "start":
+            self._before = [(probe, probe.freed_bytes()) for probe in self.probes]
+        else:
+            for probe, before in self._before:
+                self.collected[probe.device] += max(0, probe.freed_bytes() - before)

@@ -1,0 +1,75 @@
+"""Chooses a device, and keeps the one probe that each device has."""
+
+import torch
+
+from memleak.errors import UsageError
+from memleak.probes.base import TensorProbe
+from memleak.probes.build import BuildError
+from memleak.probes.cpu import CountingProbe, HostTensorProbe
+from memleak.probes.cuda import CudaProbe
+from memleak.tensors import existing_storages
+
+_probes: dict[str, TensorProbe] = {}
+
+
+def add_probe(probe: TensorProbe) -> None:
+    _probes[probe.device] = probe
+
+
+def cpu_probe() -> HostTensorProbe:
+    """Return the CPU's probe, installing it on first use."""
+    probe = _probes.get("cpu")
+    if not isinstance(probe, HostTensorProbe):
+        try:
+            probe = CountingProbe()
+            for storage in existing_storages():
+                probe.adopt(storage)
+        except BuildError as error:
+            from memleak.probes.fallback import PythonProbe
+
+            probe = PythonProbe(str(error))
+        add_probe(probe)
+    return probe
+
+
+def resolve(device: str, *, needs_device: bool = False) -> str:
+    """Turn a `--device` value into `cpu`, `sim` or `cuda:N`, without initialising CUDA."""
+    if device in ("auto", "cpu"):
+        if (device == "auto" or needs_device) and torch.cuda.is_available():
+            return resolve("cuda")
+        return "sim" if needs_device else "cpu"
+    if device == "sim":
+        return device
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        raise UsageError(f"Cannot use {device}: torch {torch.__version__} {cause}. Try --device cpu or sim.")
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    index = int(device.partition(":")[2] or current)
+    if index >= torch.cuda.device_count():
+        raise UsageError(f"Cannot use {device}: the last GPU is cuda:{torch.cuda.device_count() - 1}.")
+    return f"cuda:{index}"
+
+
+def probe_for(device: str) -> TensorProbe:
+    """Return the probe of a resolved device."""
+    if device == "cpu":
+        return cpu_probe()
+    if device not in _probes:
+        if device == "sim":
+            raise UsageError(
+                "The sim device cannot be undone, so the whole process has to choose it: "
+                "use `memleak run --device sim` or `pytest --memleak-device sim`."
+            )
+        add_probe(CudaProbe(int(device.partition(":")[2])))
+    return _probes[device]
+
+
+def probes_in_use() -> list[TensorProbe]:
+    """Return the probes of the host and of every device that may hold tensors."""
+    probes: list[TensorProbe] = [cpu_probe()]
+    if "sim" in _probes:
+        probes.append(_probes["sim"])
+    if torch.cuda.is_initialized():
+        gpus = (probe_for(f"cuda:{index}") for index in range(torch.cuda.device_count()))
+        probes += [gpu for gpu in gpus if gpu.is_in_use()]
+    return probes

@@ -1,0 +1,81 @@
+"""Bytes in use in the C heap and in Python's own pools."""
+
+import ctypes
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+
+import torch
+
+from memleak.probes import devices
+
+_TRIAL_BYTES = 1 << 20
+_TYPICAL_OBJECT_BYTES = 64
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    ]
+
+
+@functools.cache
+def native_heap_reader() -> Callable[[], int] | None:
+    """Return a reader of malloc's bytes less those of tensors, or None where glibc cannot say."""
+    mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None) if os.name == "posix" else None
+    if mallinfo is None:
+        return None
+    mallinfo.restype = _Mallinfo
+
+    def in_use() -> int:
+        info = mallinfo()
+        return int(info.uordblks + info.hblkhd)
+
+    def is_seen(allocate: Callable[[int], object]) -> bool:
+        for _ in range(3):  # another thread's free can hide one trial
+            before, _kept = in_use(), allocate(_TRIAL_BYTES)
+            if in_use() - before >= _TRIAL_BYTES // 2:
+                return True
+            del _kept
+        return False
+
+    if not is_seen(bytearray):  # jemalloc or tcmalloc has been preloaded
+        return None
+    if not is_seen(lambda size: torch.UntypedStorage(size, device="cpu")):  # this torch brings mimalloc
+        return in_use
+
+    def without_tensors() -> int:
+        probes = devices.probes_in_use()
+        for _ in range(3):  # another thread may allocate between the two counters
+            tensors = sum(probe.host_bytes() for probe in probes)
+            total = in_use()
+            if tensors == sum(probe.host_bytes() for probe in probes):
+                break
+        return total - tensors
+
+    return without_tensors
+
+
+@functools.cache
+def python_heap_reader() -> Callable[[], int]:
+    """Return a reader of the bytes in Python objects of up to 512 bytes. Larger ones lie in the C heap."""
+    try:
+        libc, write_statistics = ctypes.PyDLL(None), ctypes.pythonapi["_PyObject_DebugMallocStats"]
+        libc.fmemopen.restype = ctypes.c_void_p
+    except (AttributeError, OSError, TypeError):
+        return lambda: sys.getallocatedblocks() * _TYPICAL_OBJECT_BYTES
+    text = ctypes.create_string_buffer(16384)
+    pattern = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
+
+    def read() -> int:
+        # The interpreter offers this figure only as a printed table.
+        stream = ctypes.c_void_p(libc.fmemopen(text, ctypes.c_size_t(len(text) - 1), b"w"))
+        write_statistics(stream)
+        libc.fclose(stream)
+        found = pattern.search(text.value)
+        return int(found[1].replace(b",", b"")) if found else sys.getallocatedblocks() * _TYPICAL_OBJECT_BYTES
+
+    return read

@@ -1,0 +1,66 @@
+"""Counters of the process: heaps, shared memory, descriptors, threads and children."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from memleak.probes.cuda import pinned_bytes
+from memleak.probes.heap import native_heap_reader, python_heap_reader
+
+_SHARED_MAPPING = re.compile(
+    rb"^(\w+)-(\w+) ...s \S+ \S+ \S+ +/(?:dev/shm/|dev/zero|memfd:|SYSV)", re.MULTILINE
+)
+_RESIDENT_SHARED = re.compile(rb"RssShmem:\s*(\d+)")
+
+
+class HostProbe:
+    def __init__(self) -> None:
+        process = self._process = psutil.Process()
+        self._shared = (b"0", 0)
+        self.readers: dict[str, Callable[[], int]] = {"python": python_heap_reader()}
+        if native := native_heap_reader():
+            self.readers["native"] = native
+        self.readers |= {
+            "rss": lambda: process.memory_info().rss,
+            "fd": getattr(process, "num_fds", None) or getattr(process, "num_handles"),  # noqa: B009
+            "thread": process.num_threads,
+            "process": self._children,
+        }
+        if os.path.exists("/proc/self/maps"):
+            self.readers["shared"] = self._shared_bytes
+
+    def read(self) -> dict[str, int]:
+        counters = {name: read() for name, read in self.readers.items()}
+        if (pinned := pinned_bytes()) is not None:
+            counters["pinned"] = pinned
+        return counters
+
+    def _children(self) -> int:
+        if hasattr(os, "waitid"):  # a microsecond, where listing them takes milliseconds
+            try:
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                return 0
+        return len(self._process.children(recursive=True))
+
+    def _shared_bytes(self) -> int:
+        """Mapped, not resident: a ring buffer that is slowly touched for the first time is no leak."""
+        found = _RESIDENT_SHARED.search(Path("/proc/self/status").read_bytes())
+        resident = found[1] if found else b"0"
+        if resident != self._shared[0]:  # the list of mappings is too slow to read every time
+            spans = _SHARED_MAPPING.findall(Path("/proc/self/maps").read_bytes())
+            self._shared = (resident, sum(int(end, 16) - int(start, 16) for start, end in spans))
+        return self._shared[1]
+
+
+def descriptor_limit() -> int | None:
+    with contextlib.suppress(ImportError):
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return limit if limit > 0 else None
+    return None

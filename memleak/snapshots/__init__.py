@@ -1,0 +1,1 @@
+"""CUDA allocator snapshots, live or saved. Nothing here imports torch."""

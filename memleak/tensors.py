@@ -1,0 +1,110 @@
+"""What a tensor or an autograd node holds on to, found without running any of the user's code."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_BASE: Any = torch._C.TensorBase
+_FUNCTION_CONTEXT: Any = torch._C._FunctionBase
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+
+
+def is_tensor(thing: object) -> bool:
+    """`isinstance` would read `__class__`, which lazy proxies answer by importing or raising."""
+    return issubclass(type(thing), torch.Tensor)
+
+
+@functools.lru_cache(maxsize=2048)
+def is_node_type(kind: type) -> bool:
+    return (
+        issubclass(kind, _FUNCTION_CONTEXT)
+        or getattr(torch._C._functions, kind.__name__, None) is kind
+        or (kind.__name__ == "CppFunction" and "next_functions" in vars(kind))
+    )
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """Return the storages with real memory behind a tensor. Wrappers and meta tensors have none."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        try:
+            parts = [getattr(_BASE, name)(tensor) for name in _SPARSE_PARTS.get(tensor.layout, ())]
+            storages = [_BASE.untyped_storage(part) for part in parts or [tensor]]
+            return [s for s in storages if s.device.type != "meta" and s.data_ptr()]
+        except RuntimeError:
+            return []
+
+
+def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
+    """Return the references that a tensor keeps in C++, where the garbage collector cannot see them."""
+    with torch._C.DisableTorchFunction():
+        links = [("._base", _BASE._base.__get__(tensor))]
+        with contextlib.suppress(RuntimeError):  # a view whose base was changed in place
+            node = _BASE.grad_fn.__get__(tensor)
+            links.append((".grad_fn", node))
+            if node is None or _BASE.retains_grad.__get__(tensor):
+                links.append((".grad", _BASE.grad.__get__(tensor)))
+    return [(label, target) for label, target in links if target is not None]
+
+
+@functools.lru_cache(maxsize=2048)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def node_links(node: Any) -> list[tuple[str, Any]]:
+    """Return the nodes, saved values and leaf that an autograd node keeps alive."""
+    links: list[tuple[str, Any]] = []
+    with contextlib.suppress(RuntimeError):  # the context of a custom Function can outlive its node
+        links += [("next", following) for following, _ in node.next_functions]
+    if type(node).__name__ == "AccumulateGrad":
+        links.append((".variable", node.variable))
+    for name in _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError):  # already released by backward()
+            saved = getattr(node, name)
+            if isinstance(saved, tuple):
+                values = [getattr(item, "data", None) for item in saved]
+            else:
+                values = [getattr(saved, "data", None)]
+            if not hasattr(torch._C._autograd.SavedTensor, "data"):
+                values = _unpacked(node, name)
+            links += [("saved", value) for value in values]
+    return [(label, target) for label, target in links if target is not None]
+
+
+def _unpacked(node: Any, raw_name: str) -> list[Any]:
+    """Older torch shows a saved value only by unpacking it."""
+    value = getattr(node, "saved_tensors" if raw_name == "_raw_saved_tensors" else raw_name[4:], None)
+    return list(value) if isinstance(value, tuple) else [value]
+
+
+def existing_storages() -> Iterator[torch.UntypedStorage]:
+    """Yield the CPU storages that exist now, those of gradients and saved activations included."""
+    kinds = (torch.Tensor, torch.UntypedStorage)
+    pending: list[Any] = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+    seen = {id(thing): thing for thing in pending}
+    while pending:
+        thing = pending.pop()
+        links: list[tuple[str, Any]] = []
+        storages = []
+        if is_tensor(thing):
+            storages, links = storages_of(thing), tensor_links(thing)
+        elif is_node_type(type(thing)):
+            links = node_links(thing)
+        elif type(thing) is torch.UntypedStorage and thing.device.type == "cpu":
+            with contextlib.suppress(RuntimeError):  # the placeholder of a wrapper subclass
+                storages = [thing] if thing.data_ptr() else []
+        yield from (storage for storage in storages if storage.device.type == "cpu")
+        for _, target in links:
+            if id(target) not in seen:
+                seen[id(target)] = target
+                pending.append(target)
