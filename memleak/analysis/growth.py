@@ -1,0 +1,204 @@
+"""Turns the series of a run into suspects: one for each cause, not one for each symptom."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from memleak.analysis.trend import Trend, assess
+from memleak.results import Kind, Resource, Series
+from memleak.units import format_exact_bytes
+
+KIB, MIB = 1024, 1024**2
+# Steady growth is convicted here, which gives windows and caches time to fill.
+PATIENCE = 1024
+# Native caches are larger: oneDNN alone keeps 1,024 kernels, one for each shape that it meets.
+NATIVE_PATIENCE = 4096
+SLOWING_PATIENCE = 8192
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How the series of one name is judged."""
+
+    kind: Kind
+    resource: Resource
+    subject: str
+    allowance: float = 0  # growth per step that is no leak
+    slack: float = 0  # a total that is no leak
+    patience: int = PATIENCE
+    must_settle: bool = True  # doubt about it stands in the way of a pass
+
+
+RULES = {
+    "tensor": Rule("growth", "tensor", "Tensor memory on {device}"),
+    "pinned": Rule("growth", "tensor", "Pinned host memory"),
+    "collected": Rule("cycle", "tensor", "Tensor memory in reference cycles on {device}", must_settle=False),
+    # A logged number takes 32 bytes, and a few of those a step are ordinary. A kept function takes 160.
+    "python": Rule("growth", "python", "Memory in Python objects", allowance=160, slack=2 * KIB),
+    # One autograd node takes about 500 bytes. malloc's own caches move the total by a few KiB.
+    "native": Rule("growth", "native", "The native heap", 256, 16 * KIB, NATIVE_PATIENCE),
+    "shared": Rule("growth", "native", "Shared memory"),
+    "fd": Rule("growth", "fd", "The number of open descriptors"),
+    "thread": Rule("growth", "thread", "The number of threads"),
+    "process": Rule("growth", "process", "The number of child processes"),
+    # A loss history adds 9 bytes a value, and zip records are padded to 64.
+    "checkpoint": Rule("growth", "checkpoint", "The checkpoint {device}", allowance=32, slack=256),
+    # The driver hands out 2 MiB pages, and loads kernels whenever they are first used.
+    "driver": Rule(
+        "growth", "native", "Memory on {device} outside torch's allocator", 0, 4 * MIB, must_settle=False
+    ),
+    "stranded": Rule("fragmentation", "tensor", "Reserved but unused memory on {device}", must_settle=False),
+    "inactive_split": Rule(
+        "fragmentation", "tensor", "Memory in unusable gaps on {device}", must_settle=False
+    ),
+}
+# The heap that comes with one kept thing: its Python object, its graph, its buffers.
+_HEAP_PER_KEPT = {"blocks": 64 * KIB, "fd": 16 * KIB, "thread": 64 * KIB, "process": MIB}
+# Growth of each key is a symptom when one of its values grows too.
+_SYMPTOM_OF = {
+    "thread": ("process",),
+    "fd": ("process",),
+    "shared": ("process", "fd"),
+    "stranded": ("tensor",),
+    "inactive_split": ("tensor", "stranded"),
+}
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A series that grows, or may."""
+
+    name: str
+    device: str
+    trend: Trend
+    blocks_per_step: float = 0
+    is_rate_rough: bool = False  # the block count convicted it, while noise hides the bytes
+    python_per_step: float = 0  # the part of heap growth that lies in Python's own pools
+
+    @property
+    def rule(self) -> Rule:
+        return RULES[self.name]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """The two heaps are one case, whichever of them leads."""
+        return ("native" if self.name == "python" else self.name, self.device)
+
+    @property
+    def subject(self) -> str:
+        return self.rule.subject.format(device=self.device)
+
+    @property
+    def is_growing(self) -> bool:
+        return self.trend.state == "growing"
+
+    @property
+    def patience(self) -> int:
+        return SLOWING_PATIENCE if self.trend.is_slowing else self.rule.patience
+
+
+def describe_rate(resource: str, per_step: float) -> str:
+    if resource in ("fd", "thread", "process"):
+        is_rare = 0 < per_step < 0.75
+        return f"1 every {1 / per_step:.3g} steps" if is_rare else f"{per_step:.3g} per step"
+    return f"{format_exact_bytes(per_step)} per step"
+
+
+def find_suspects(
+    all_series: Sequence[Series], tolerate: Mapping[str, float], *, final: bool
+) -> tuple[list[Suspect], list[str]]:
+    """Return what grows or may grow, and notes on the growth that is not held against the workload."""
+    series = {(one.name, one.device): _measured_part(one) for one in all_series}
+    everything = [_suspect(series, key, 0, final) for key in series if key[0] in RULES]
+    growing = [suspect for suspect in everything if suspect.is_growing]
+    suspects, notes = [], []
+    for suspect in everything:
+        if suspect.trend.state == "flat":
+            notes += _noise_note(suspect, series[suspect.name, suspect.device])
+            continue
+        rate = describe_rate(suspect.rule.resource, suspect.trend.per_step)
+        if _is_symptom(suspect, growing):
+            if suspect.is_growing and suspect.name not in ("python", "native"):
+                notes.append(f"{suspect.subject} also grows, by {rate}, most likely from the same cause.")
+            continue
+        if tolerated := tolerated_rate(suspect, tolerate):
+            judged = _suspect(series, (suspect.name, suspect.device), tolerated, final)
+            if judged.trend.state == "flat":
+                notes.append(f"{suspect.subject} grows by {rate}, which is tolerated.")
+                continue
+            suspect = dataclasses.replace(suspect, trend=judged.trend)
+        if suspect.is_growing or suspect.rule.must_settle:
+            suspects.append(suspect)
+    return _merge_heaps(suspects, everything), notes
+
+
+def tolerated_rate(suspect: Suspect, tolerate: Mapping[str, float]) -> float:
+    if suspect.name in ("python", "native"):  # which of the three it is shows only in the diagnosis
+        return max(tolerate.get(resource, 0) for resource in ("python", "native", "graph"))
+    return tolerate.get("cycle" if suspect.rule.kind == "cycle" else suspect.rule.resource, 0)
+
+
+def _measured_part(series: Series) -> Series:
+    start = sum(step < 0 for step in series.steps)
+    return dataclasses.replace(series, steps=series.steps[start:], values=series.values[start:])
+
+
+def _suspect(
+    series: Mapping[tuple[str, str], Series], key: tuple[str, str], tolerated: float, final: bool
+) -> Suspect:
+    one, rule = series[key], RULES[key[0]]
+    allowance = max(rule.allowance, tolerated)
+    trend = assess(
+        one.steps,
+        one.values,
+        allowance=allowance,
+        slack=rule.slack,
+        is_count=one.unit == "count",
+        final=final,
+    )
+    suspect = Suspect(*key, trend)
+    blocks = series.get(("blocks", one.device)) if one.name == "tensor" else None
+    if blocks is None or (tolerated and not trend.noise):
+        return suspect
+    counted = assess(blocks.steps, blocks.values, is_count=True, final=final)
+    if counted.state == "growing":
+        if trend.state != "growing":
+            trend = dataclasses.replace(counted, per_step=trend.per_step, noise=trend.noise)
+        return Suspect(*key, trend, counted.per_step, is_rate_rough=trend.noise > 0)
+    if counted.state == "doubt" and trend.state == "flat":
+        return Suspect(*key, dataclasses.replace(counted, per_step=trend.per_step))
+    return suspect
+
+
+def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
+    if suspect.name in ("python", "native"):
+        explained = sum(
+            cause.blocks_per_step * _HEAP_PER_KEPT["blocks"]
+            + cause.trend.per_step * _HEAP_PER_KEPT.get(cause.name, 0)
+            for cause in growing
+        )
+        return explained > 0 and suspect.trend.per_step <= explained
+    causes = _SYMPTOM_OF.get(suspect.name, ())
+    return any(cause.name in causes and cause.device == suspect.device for cause in growing)
+
+
+def _merge_heaps(suspects: list[Suspect], everything: Sequence[Suspect]) -> list[Suspect]:
+    """A Python container keeps its small items in one heap and its table in the other."""
+    heaps = [suspect for suspect in suspects if suspect.name in ("python", "native")]
+    leader = next((suspect for suspect in heaps if suspect.is_growing), None)
+    if leader is None:
+        return suspects
+    rates = {s.name: s.trend.per_step for s in everything if s.key == leader.key and s.is_growing}
+    rates[leader.name] = leader.trend.per_step
+    trend = dataclasses.replace(leader.trend, per_step=sum(rates.values()))
+    merged = dataclasses.replace(leader, trend=trend, python_per_step=rates.get("python", 0))
+    return [*(suspect for suspect in suspects if suspect not in heaps), merged]
+
+
+def _noise_note(suspect: Suspect, series: Series) -> Iterator[str]:
+    if suspect.name == "tensor" and suspect.trend.noise:
+        hidden = describe_rate("tensor", round(4 * suspect.trend.noise / series.steps[-1]))
+        yield (
+            f"{suspect.subject} swings from step to step. The number of tensors does not grow, "
+            f"but a tensor that lengthens by less than about {hidden} would not show."
+        )

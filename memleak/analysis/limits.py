@@ -1,0 +1,68 @@
+"""Compares metrics with their limits."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from memleak.errors import UsageError, suggest
+from memleak.results import Finding, Resource, Result
+from memleak.units import format_exact_bytes, format_metric
+from memleak.workload import BUILT_IN_METRICS
+
+PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_bytes")
+
+
+def exactly(metric: str, value: float) -> str:
+    return (
+        format_exact_bytes(value)
+        if metric.endswith("_bytes") and math.isfinite(value)
+        else format_metric(metric, value)
+    )
+
+
+def limit_findings(
+    metrics: Mapping[str, float], limits: Mapping[str, float], device: str | None
+) -> list[Finding]:
+    """Return a finding for each metric above its limit, and for each that is NaN."""
+    findings = []
+    for metric, value in metrics.items():
+        limit = limits.get(metric)
+        if math.isnan(value):
+            message = f"{metric} is NaN."
+        elif limit is not None and value > limit:
+            message = f"{metric} is {exactly(metric, value)}, above its limit of {exactly(metric, limit)}."
+        else:
+            continue
+        resource: Resource | None = "tensor" if metric in PEAK_METRICS else None
+        findings.append(Finding("limit", message, resource, device, metric=metric, value=value, limit=limit))
+    return findings
+
+
+def require_measured(results: Sequence[Result], limited: Iterable[str]) -> list[Result]:
+    """A limit on a metric that none of the results has was never checked, so none of them passes."""
+    measured = {metric for result in results for metric in result.metrics}
+    missing = next((metric for metric in limited if metric not in measured), None)
+    if missing is None or any(result.verdict in ("error", "inconclusive") for result in results):
+        return list(results)
+    reason = f"There is a limit on {missing!r}, but no such metric was measured."
+    is_unknown = missing not in BUILT_IN_METRICS
+    if is_unknown:
+        reason += f" {suggest(missing, [*measured, *BUILT_IN_METRICS])}"
+
+    def judged(result: Result) -> Result:
+        if result.verdict == "skipped":
+            return result
+        verdict = "inconclusive" if result.verdict == "pass" else result.verdict
+        return dataclasses.replace(result, verdict=verdict, ok=False, reason=reason, bad_input=is_unknown)
+
+    return [judged(result) for result in results]
+
+
+def refuse_typos(limited: Iterable[str]) -> None:
+    """Any name may be a recorded metric, but a near miss of a built-in one is not worth a whole run."""
+    for metric in limited:
+        if metric not in BUILT_IN_METRICS and difflib.get_close_matches(
+            metric, BUILT_IN_METRICS, cutoff=0.88
+        ):
+            raise UsageError(f"Unknown metric {metric!r}. {suggest(metric, BUILT_IN_METRICS)}")

@@ -1,0 +1,204 @@
+"""Says whether one series grows. docs/verdicts.md explains the rule and its limits.
+
+Everything rests on the floor: at each step, the level that the series never again falls below.
+Noise, accumulation and evaluation phases come back down and leave the floor alone. A leak lifts it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import median
+from typing import Literal
+
+# Fewer flat steps than this say too little for a pass.
+MIN_STEPS = 32
+# An adaptive run does not pass sooner, so that growth which starts late or comes rarely is seen.
+MIN_ADAPTIVE_STEPS = 128
+# A floor that wobbles needs this many steps to settle.
+NOISY_STEPS = 1024
+# Growth that slows down looks like a cache that fills, so a short run cannot convict it.
+MIN_SLOWING_STEPS = 512
+
+# Five rises give four rates, which chance very seldom makes alike.
+_RISES = 5
+# With this many rises in its second half, growth is steady enough to overlook one outlier.
+_DENSE = 16
+_NOISE_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class Trend:
+    state: Literal["flat", "doubt", "growing"]
+    per_step: float = 0
+    gap: float = 1  # steps from one rise to the next
+    is_slowing: bool = False
+    noise: float = 0  # how far the floor wobbles
+    doubt: str = ""
+
+
+def assess(
+    steps: Sequence[int],
+    values: Sequence[float],
+    *,
+    allowance: float = 0,
+    slack: float = 0,
+    is_count: bool = False,
+    final: bool = False,
+) -> Trend:
+    """Judge the samples from step 0 on.
+
+    `allowance` is the growth per step that does not count, and `slack` a total that does not.
+    `final` says that no more steps will come, so that waiting for better evidence is no option.
+    """
+    if len(steps) < 2 or max(values) - min(values) <= slack:
+        return Trend("flat")
+    floor = _Floor(steps, values, allowance, slack)
+    return floor.growth() or floor.calm(is_count, final)
+
+
+class _Floor:
+    def __init__(self, steps: Sequence[int], values: Sequence[float], allowance: float, slack: float) -> None:
+        self.steps, self.values, self.allowance = steps, values, allowance
+        self.length = steps[-1]
+        self.slack = slack + 1e-3  # fractional allowances leave rounding errors
+        excess = [value - allowance * step for step, value in zip(steps, values, strict=True)]
+        self.levels = list(accumulate(reversed(excess), min))[::-1]
+        self.noise = self._noise()
+        self.threshold = self.slack + 2 * self.noise
+        self.is_mid_tooth = False
+        self.end = self._trusted_end()
+        self.rises = [i for i in range(1, self.end + 1) if self.levels[i] - self.levels[i - 1] > 1e-3]
+
+    def _index(self, step: float) -> int:
+        return min(bisect_left(self.steps, step), len(self.steps) - 1)
+
+    def _noise(self) -> float:
+        """The second largest fall between the minima of equal blocks. The largest may be a one-off."""
+        edges = [self._index(self.length * k / _NOISE_BLOCKS) for k in range(_NOISE_BLOCKS)]
+        minima = [min(self.values[a:b]) for a, b in pairwise([*edges, len(self.values)]) if b > a]
+        falls = sorted((earlier - later for earlier, later in pairwise(minima)), reverse=True)
+        return max(0, falls[1]) if len(falls) > 1 else 0
+
+    def _trusted_end(self) -> int:
+        """The newest samples have had no time to fall back, so the floor is trusted only up to here."""
+        values, last = self.values, len(self.values) - 1
+        tail = self._index(self.length * 7 / 8)
+        falls = [(values[i - 1] - values[i], i) for i in range(1, last + 1) if values[i] < values[i - 1]]
+        largest = max(falls, default=(0, 0))[0]
+        if largest <= self.slack:
+            return last
+        fall, trough = next(pair for pair in reversed(falls) if pair[0] >= largest / 2)
+        if trough < tail:
+            # A climb that an earlier one matches in height and pace is one more tooth of a saw.
+            climb = values[last] - values[trough]
+            pace = climb / (self.length - self.steps[trough])
+            if climb <= 1.1 * largest and fall <= 2 * pace * self.steps[trough]:
+                self.is_mid_tooth = True
+                return trough
+            if falls[-1][1] < tail and all(self.steps[i] < self.length / 2 for _, i in falls):
+                return last
+        is_record = values[last] - max(values[:tail], default=values[last]) > self.threshold
+        return last if is_record and trough < tail else tail
+
+    def _rates(self, marks: Sequence[int]) -> list[float]:
+        levels, steps = self.levels, self.steps
+        return [(levels[b] - levels[a]) / (steps[b] - steps[a]) for a, b in pairwise(marks)]
+
+    def _recent_gap(self, rises: Sequence[int]) -> int:
+        """The longest wait for a rise, over the second half of the time up to the last one."""
+        times = [0, *(self.steps[i] for i in rises)]
+        return max(b - a for a, b in pairwise(times) if b >= times[-1] / 2)
+
+    def _marks(self) -> tuple[list[int], int]:
+        """Five rises spread over the second half of the growth, and how many rises they stand for."""
+        times = [self.steps[i] for i in self.rises]
+        first = bisect_left(times, times[-1] / 2)
+        targets = (times[first] + (times[-1] - times[first]) * k / (_RISES - 1) for k in range(_RISES))
+        marks = sorted({self.rises[bisect_right(times, target) - 1] for target in targets})
+        return (marks, len(times) - first) if len(marks) == _RISES else (self.rises[-_RISES:], _RISES)
+
+    def growth(self) -> Trend | None:
+        if len(self.rises) < _RISES:
+            return None
+        marks, count = self._marks()
+        first, last = marks[0], marks[-1]
+        span, total = self.steps[last] - self.steps[first], self.levels[last] - self.levels[first]
+        gap = max(self.steps[b] - self.steps[a] for a, b in pairwise(self.rises[-count:]))
+        is_active = self.length - self.steps[last] <= 3 * gap + (self.length - self.steps[self.end])
+        if not is_active or span < min(self.length / 4, 384) or total <= self.slack:
+            return None
+        rates = self._rates(marks)
+        is_dense = count >= _DENSE
+        is_clockwork = max(rates) <= 1.02 * min(rates)
+        is_even = max(rates) <= 2 * min(rates)
+        if not is_clockwork and (total <= self.threshold or min(rates) * span <= self.threshold / 2):
+            return None
+        rate = self.allowance + (total / span if is_even else median(rates))
+        keeps_pace = rates[-1] >= 0.85 * rates[0] or (
+            rates[0] > 2 * rates[1] and rates[-1] >= 0.95 * rates[1]
+        )
+        is_smooth = count > span / 2 and rates == sorted(rates)  # a rise on every step, and ever faster
+        if keeps_pace and (is_even or is_dense or is_smooth):
+            return Trend("growing", rate, gap, noise=self.noise)
+        if self.length >= MIN_SLOWING_STEPS and self._gains_in_every_doubling():
+            return Trend("growing", rate, gap, is_slowing=True, noise=self.noise)
+        return None
+
+    def _gains_in_every_doubling(self) -> bool:
+        """Logarithmic growth gains as much in each doubling of the run. A filling cache gains less."""
+        edges = [self.steps[self.end] / 2**k for k in range(5, -1, -1)]
+        levels = [self.levels[bisect_right(self.steps, edge) - 1] for edge in edges]
+        gains = [later - earlier for earlier, later in pairwise(levels)]
+        is_dense = sum(self.steps[i] > edges[-2] for i in self.rises) >= _DENSE
+        gains = gains[-3:] if is_dense else gains
+        return gains[-1] > self.threshold and all(0 < 0.75 * a <= b for a, b in pairwise(gains))
+
+    def calm(self, is_count: bool, final: bool) -> Trend:
+        """The series is not surely growing. Say whether it has surely stopped."""
+        doubt = self._doubt(is_count, final)
+        half = self._index(self.steps[self.end] / 2)
+        rate = self._rates([half, self.end])[0] + self.allowance if half < self.end else 0
+        return Trend("doubt" if doubt else "flat", rate, noise=self.noise, doubt=doubt)
+
+    def _doubt(self, is_count: bool, final: bool) -> str:
+        can_wait = not final and self.length < NOISY_STEPS
+        if can_wait and (self.noise > self.slack or self.is_mid_tooth):
+            return "swings too much to judge yet"
+        if self._has_regular_rises():
+            return "rises at regular intervals, but too seldom to be sure"
+        top = self.levels[self.end]
+        rises = [i for i in self.rises if top - self.levels[i - 1] > self.threshold]
+        if not rises:
+            return ""
+        last = self.steps[rises[-1]]
+        quiet = self.length - last
+        if quiet >= min(3 * last, last + 512):
+            return ""
+        recent = [i for i in rises if self.steps[i] > self.length * 7 / 16]
+        if not can_wait and not is_count and 0 < len(recent) <= 3:
+            # A high-water mark creeps up for ever, by less and less.
+            gain = top - self.levels[recent[0] - 1]
+            if len(rises) > len(recent) and gain < 0.05 * self.values[self.end]:
+                return ""
+        if final:
+            has_stopped = quiet >= MIN_STEPS and quiet > 2.5 * self._recent_gap(rises)
+            was_one_off = quiet >= MIN_ADAPTIVE_STEPS and len(recent) == 1 and not self._doubles(rises)
+            if not recent or has_stopped or was_one_off:
+                return ""
+        return f"was still rising at step {last:,}"
+
+    def _doubles(self, rises: Sequence[int]) -> bool:
+        """Say whether the last rise is in proportion to the one before, as with a doubling buffer."""
+        rates = self._rates(rises[-3:])
+        return len(rates) == 2 and max(rates) <= 2 * min(rates)
+
+    def _has_regular_rises(self) -> bool:
+        """Equal rises at equal intervals are no accident, however small beside the noise."""
+        marks = self.rises[-3:]
+        if len(marks) < 3 or self.levels[marks[-1]] - self.levels[marks[0]] <= self.slack:
+            return False
+        span = self.steps[marks[-1]] - self.steps[marks[0]]
+        rates = self._rates(marks)
+        is_active = self.length - self.steps[marks[-1]] <= 1.5 * span
+        return span >= self.length / 4 and is_active and max(rates) <= 1.02 * min(rates)
