@@ -1,0 +1,76 @@
+"""The next move, read from what a retainer path passes through."""
+
+import re
+import types
+from typing import Any
+
+import torch
+
+from memleak.diagnosis.paths import LRU_CACHE, Path, is_keyed_by_id
+from memleak.diagnosis.walk import is_array
+from memleak.tensors import is_node_type, is_tensor, storages_of
+from memleak.units import format_bytes
+
+DETACH = "A tensor is kept with its autograd graph attached. Keep tensor.detach() or tensor.item() instead."
+CPP_ONLY = (
+    "Look for a C++ cache or graph that outlives the step: autocast switched on without its context manager, "
+    "TorchScript traces and their constants, or an extension."
+)
+_HOOK_TABLE = re.compile(r"\._(\w+_)?hooks\w*$")
+
+
+def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> str | None:
+    """`known` holds the objects seen so far by address."""
+    things, labels = path.things, path.labels
+    kinds = [type(thing) for thing in things]
+    owners = (type(owner) for owner, label in zip(things, labels, strict=False) if _HOOK_TABLE.match(label))
+    if any(issubclass(kind, torch.nn.Module | torch.Tensor | torch.optim.Optimizer) for kind in owners):
+        return "A hook is registered again and again. Register it once, or keep its handle and call remove()."
+    if types.TracebackType in kinds:
+        return (
+            "A kept exception holds its traceback, and so every local of its frames. Keep str(error) instead."
+        )
+    if LRU_CACHE in kinds:
+        return "functools' cache keeps every argument, self included, and every result. Cache per instance, or set maxsize."
+    if any(is_keyed_by_id(thing, known) for thing in things):
+        return "This table is keyed by id(), which differs for each new object or view. Remove entries after use, or key it weakly."
+    if any(map(is_node_type, kinds)):
+        return DETACH
+    if ".param_groups" in labels and any(issubclass(kind, torch.optim.Optimizer) for kind in kinds):
+        return (
+            "The optimizer keeps every parameter that it was given. Remove the group, or use a new optimizer."
+        )
+    if hint := _slice_hint(things):
+        return hint
+    if any(map(is_array, things[:-1])):
+        return "An array from .numpy() shares its tensor's storage. Drop the arrays when done, or keep only a summary."
+    if not count_grows and is_tensor(things[-1]):
+        return "No tensors pile up, but this one keeps getting longer. Reset it, or cap its length."
+    if "item" in path.text:
+        return "Nothing empties this collection. Clear it, bound it with deque(maxlen=...), or keep only a summary."
+    return None
+
+
+def _slice_hint(things: list[Any]) -> str | None:
+    view = next(filter(is_tensor, things), None)
+    for storage in [] if view is None else storages_of(view):
+        with torch._C.DisableTorchFunction():
+            size = torch.Tensor.numel(view) * torch.Tensor.element_size(view)  # type: ignore[arg-type]
+        if 2 * size <= storage.nbytes() and len(things) > 1:
+            return (
+                f"A slice of {format_bytes(size)} keeps its whole storage of {format_bytes(storage.nbytes())} "
+                "alive. Keep slice.clone() instead."
+            )
+    return None
+
+
+def hint_for_loop(loop: Path) -> str:
+    if ".grad" in loop.labels:
+        return "backward(create_graph=True) ties a leaf to its own gradient. Use torch.autograd.grad(), or set .grad to None."
+    for thing, label in zip(loop.things, loop.labels, strict=False):
+        if issubclass(type(thing), torch.autograd.function.FunctionCtx):
+            if label == "saved":
+                return "A custom Function saves a view of its own output. Save the output itself, or a clone."
+            if label.startswith("."):
+                return f"ctx{label} leads back to the Function's own output. Use ctx.save_for_backward(), or keep a detached tensor."
+    return "Break one link of the loop when the step ends, or make it a weakref."

@@ -1,0 +1,189 @@
+"""Diagnoses growth of the heaps, shared memory, descriptors, threads and processes."""
+
+import re
+import sys
+import tracemalloc
+from collections import Counter
+from collections.abc import Callable, Generator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from memleak.analysis.growth import Suspect
+from memleak.diagnosis.evidence import Evidence, Investigation, take_steps
+from memleak.diagnosis.hints import DETACH
+from memleak.diagnosis.sites import Place, Places
+from memleak.diagnosis.walk import Walk, find_roots
+from memleak.diagnosis.weights import add_growing_holders, weigh
+from memleak.stacks import Stack, is_harness_file, is_user_file, stack_of
+from memleak.tensors import is_node_type
+
+_TRACEMALLOC_FRAMES = 40
+_FORMATTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
+_HINTS = {
+    "native": "No Python object accounts for this, so C or C++ code allocates without freeing.",
+    "shared": "Release each shared tensor or segment when done with it, or clone() what has to stay.",
+    "fd": "Close what is opened here. A tensor from a DataLoader worker holds a descriptor too: clone() it.",
+    "thread": "Signal the thread to stop and join it, or start it once and reuse it.",
+    "process": "End and join the process. A DataLoader's workers live as long as its iterator.",
+}
+_NOT_PYTHON = "C or C++ alone: no Python name holds more than before"
+
+
+def investigate_host(
+    suspect: Suspect, read: Callable[[], int], places: Places, workload: object, collect: Callable[[], None]
+) -> Investigation:
+    """`read` returns the counter that grows."""
+    evidence = Evidence()
+    is_heap = suspect.name in ("python", "native")
+    wanted = int(min(256, max(16, 2 * suspect.trend.gap)))
+    before = weigh(workload)
+    if is_heap:
+        steps, gained = yield from _python_allocations(wanted, collect)
+    else:
+        steps, gained = yield from _changes_by_line(wanted, read)
+    collect()
+    least = 0.05 * suspect.trend.per_step * steps if is_heap else 0
+    nodes, paths = add_growing_holders(evidence, before, workload, max(least, 16 * steps))
+    through_graph = any(is_node_type(type(thing)) for path in paths[:1] for thing in path.things)
+    del paths  # they would keep the objects on them alive
+
+    if not is_heap:
+        evidence.hint = _HINTS[suspect.name]
+    elif nodes > 0 and through_graph:
+        evidence.resource, evidence.hint = "graph", DETACH
+        steps, gained = yield from _graph_lines(wanted, workload, suspect.trend.per_step)
+    elif _is_python(suspect, sum(gained.values()) / max(1, steps)):
+        evidence.resource = "python"
+    else:
+        evidence.resource, evidence.hint = "native", _HINTS["native"]
+        evidence.retainers = evidence.retainers or [_NOT_PYTHON]
+        steps, gained = yield from _changes_by_line(wanted, read)
+
+    sizes = places.group(gained)
+    largest = max(sizes.values(), default=0)
+    # Lines that only take turns holding the newest temporary gain a little by chance.
+    least = min(0.02 * largest, suspect.rule.allowance * steps)
+    kept: dict[Place, int] = {place: size for place, size in sizes.items() if size > max(0, least)}
+    evidence.sites, evidence.ignored_sites = (
+        places.sites(kept, ignored=False),
+        places.sites(kept, ignored=True),
+    )
+    evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
+    evidence.per_step = max(0, sum(sizes.values()) / max(1, steps) - evidence.ignored_per_step)
+    return evidence
+
+
+def _is_python(suspect: Suspect, traced_per_step: float) -> bool:
+    """Python objects often own native ones, so a modest share makes Python the cause."""
+    return max(traced_per_step, suspect.python_per_step) >= 0.1 * suspect.trend.per_step
+
+
+def _python_allocations(
+    count: int, collect: Callable[[], None]
+) -> Generator[None, bool, tuple[int, Counter[Stack]]]:
+    def live() -> Counter[Stack]:
+        collect()
+        sizes: Counter[Stack] = Counter()
+        for statistic in tracemalloc.take_snapshot().statistics("traceback"):
+            stack = tuple((frame.filename, frame.lineno, "") for frame in reversed(statistic.traceback))
+            ours = next((file for file, _, _ in stack if is_harness_file(file) or is_user_file(file)), "")
+            if not (is_harness_file(ours) and ("diagnosis" in ours or is_harness_file(stack[0][0]))):
+                sizes[stack] += statistic.size
+        return sizes
+
+    was_tracing = tracemalloc.is_tracing()
+    if not was_tracing:
+        tracemalloc.start(_TRACEMALLOC_FRAMES)
+    try:
+        yield from take_steps(2)  # until what is replaced on every step is traced
+        before = live()
+        steps = yield from take_steps(count)
+        gained = live()
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
+    gained.subtract(before)
+    return steps, gained
+
+
+class _LineMeter:
+    """Blames each change of a counter on the user's line that was running."""
+
+    def __init__(self, read: Callable[[], int]) -> None:
+        self.changes: Counter[Stack] = Counter()
+        self._read = read
+        self._line: Stack = ()
+        self._last = 0
+
+    def resume(self) -> None:
+        frame: FrameType | None = sys._getframe()
+        self._line = ()
+        while frame is not None:  # under `watch`, the script's own frames are already running
+            if is_user_file(frame.f_code.co_filename):
+                frame.f_trace = self._trace
+                self._line = self._line or stack_of(frame)[:1]
+            frame = frame.f_back
+        self._last = self._read()
+        sys.settrace(self._trace)
+
+    def pause(self, previous: Any) -> None:
+        sys.settrace(previous)
+        self._settle()
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_trace == self._trace:
+                frame.f_trace = previous
+            frame = frame.f_back
+
+    def _settle(self) -> None:
+        now = self._read()
+        if self._line:
+            self.changes[self._line] += now - self._last
+        self._last = now
+
+    def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
+        if not is_user_file(frame.f_code.co_filename):
+            return None
+        self._settle()
+        running = stack_of(frame.f_back if event == "return" else frame)
+        self._line = tuple(entry for entry in running if is_user_file(entry[0]))[:1] or self._line
+        return self._trace
+
+
+def _changes_by_line(
+    count: int, read: Callable[[], int]
+) -> Generator[None, bool, tuple[int, Counter[Stack]]]:
+    meter, previous = _LineMeter(read), sys.gettrace()
+    meter.resume()
+    try:
+        steps = yield from take_steps(count)
+    finally:
+        meter.pause(previous)
+    return steps, meter.changes
+
+
+def _graph_lines(
+    count: int, workload: object, per_step: float
+) -> Generator[None, bool, tuple[int, Counter[Stack]]]:
+    """Anomaly mode notes on each new node where it was made. The bytes are shared out by node."""
+    was_enabled, checked_nan = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    torch.set_anomaly_enabled(True, check_nan=was_enabled and checked_nan)
+    try:
+        steps = yield from take_steps(count)
+    finally:
+        torch.set_anomaly_enabled(was_enabled, check_nan=checked_nan)
+    nodes: Counter[Stack] = Counter()
+    walk = Walk()
+    for roots, into_libraries in zip(find_roots(workload), (False, True), strict=True):
+        for visit, _ in () if nodes else walk.spread(roots, into_libraries=into_libraries):
+            if is_node_type(type(visit.thing)):
+                lines = visit.thing.metadata.pop("traceback_", ())
+                frames = filter(None, map(_FORMATTED_FRAME.search, reversed(lines)))
+                if stack := tuple((frame[1], int(frame[2]), frame[3]) for frame in frames):
+                    nodes[stack] += 1
+    total = sum(nodes.values())
+    return steps, Counter(
+        {stack: round(per_step * steps * number / total) for stack, number in nodes.items()}
+    )

@@ -1,0 +1,148 @@
+"""Finds what keeps given blocks of tensor memory alive."""
+
+import gc
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from memleak.diagnosis.evidence import Evidence
+from memleak.diagnosis.hints import CPP_ONLY, hint_for, hint_for_loop
+from memleak.diagnosis.paths import Path, PathWriter, type_name
+from memleak.diagnosis.walk import Visit, Walk, find_roots, referents
+from memleak.stacks import Block
+from memleak.tensors import is_tensor, storages_of
+
+MAX_RETAINERS = 10
+_SAMPLE = 100  # paths written in full; the other blocks are taken to be like them
+_LOOP_SEARCH = 20_000
+
+
+def addresses_of(thing: Any) -> list[int]:
+    if is_tensor(thing):
+        return [storage.data_ptr() for storage in storages_of(thing)]
+    if type(thing) is torch.UntypedStorage:
+        try:
+            return [thing.data_ptr()]
+        except RuntimeError:  # the placeholder of a wrapper subclass
+            return []
+    return []
+
+
+def add_retainers(
+    evidence: Evidence, blocks: Sequence[Block], workload: object, *, count_grows: bool
+) -> None:
+    """Fill in the retainers, the hint and any bound."""
+    wanted = _sample(blocks)
+    if not wanted:
+        return
+    walk, found = Walk(), dict[int, Visit]()
+
+    def search(roots: Iterable[tuple[str, Any]], into_libraries: bool) -> float:
+        """Return the share of the bytes that is still not reached."""
+        for visit, _ in walk.spread(roots, into_libraries=into_libraries):
+            for address in addresses_of(visit.thing):
+                if address in wanted:
+                    found.setdefault(address, visit)
+            if len(found) == len(wanted):
+                break
+        return 1 - sum(wanted[address] for address in found) / sum(wanted.values())
+
+    users, libraries = find_roots(workload)
+    if search(users, False) > 0.1:
+        search(libraries, True)
+
+    writer, sizes, examples = PathWriter(), Counter[str](), dict[str, Path]()
+    for address, visit in found.items():
+        chain = visit.path()
+        path = writer.write(chain[0].name, [link.thing for link in chain])
+        examples.setdefault(path.shape, path)
+        sizes[path.shape] += wanted[address]
+    explained = [(size, examples[shape].text, examples[shape]) for shape, size in sizes.items()]
+    ranked: list[tuple[int, str, Path | None]] = list(explained)
+    unreached = {address: size for address, size in wanted.items() if address not in found}
+    orphan_hint = None
+    if sum(unreached.values()) > 0.1 * sum(wanted.values()):
+        text, orphan_hint = _explain_unreached(unreached, walk)
+        ranked.append((sum(unreached.values()), text, None))
+    ranked.sort(key=lambda entry: -entry[0])
+    # The latest step's own results are alive too, and would only distract.
+    ranked = [entry for entry in ranked if entry[0] >= 0.05 * ranked[0][0]][:MAX_RETAINERS]
+    evidence.retainers = [text for _, text, _ in ranked]
+    top = ranked[0][2]
+    evidence.hint = hint_for(top, walk.visits, count_grows=count_grows) if top else orphan_hint
+    bounds = [path.bound if path else None for _, _, path in ranked]
+    if all(bounds):
+        evidence.bound = max(filter(None, bounds), key=lambda bound: bound.capacity / max(1, bound.items))
+
+
+def _sample(blocks: Sequence[Block]) -> dict[int, int]:
+    """Pick blocks at even intervals of bytes. Return their addresses with the bytes that each stands for."""
+    stride = sum(block.size for block in blocks) / _SAMPLE
+    picked, waiting = {}, 0
+    for block in sorted(blocks, key=lambda block: (block.stack, block.address)):
+        waiting += block.size
+        if waiting >= stride:
+            picked[block.address], waiting = waiting, 0
+    return picked
+
+
+def _explain_unreached(unreached: dict[int, int], walk: Walk) -> tuple[str, str | None]:
+    if not walk.is_complete:
+        return "unknown: the search ended at its limit before it reached these tensors", None
+    orphans = [thing for thing in gc.get_objects() if is_tensor(thing) and id(thing) not in walk.visits]
+    for orphan in orphans[:: max(1, len(orphans) // 20)]:
+        loop = find_loop(orphan, lambda thing: id(thing) not in walk.visits)
+        if loop is None:
+            continue
+        nearby = _reachable(orphan, lambda thing: id(thing) not in walk.visits)
+        if any(address in unreached for thing, _ in nearby.values() for address in addresses_of(thing)):
+            text = f"no name, but a loop through C++ that the collector cannot free: {loop.text}"
+            return text, hint_for_loop(loop)
+    return "C++ alone: no Python name reaches these tensors", CPP_ONLY
+
+
+def _reachable(start: Any, is_inside: Callable[[Any], bool]) -> dict[int, tuple[Any, Any]]:
+    """Return each object that `start` leads to, with the one before it. A loop brings `start` in too."""
+    reached: dict[int, tuple[Any, Any]] = {}
+    queue = deque([start])
+    while queue and len(reached) < _LOOP_SEARCH:
+        owner = queue.popleft()
+        for target in referents(owner):
+            if id(target) not in reached and not issubclass(type(target), type) and is_inside(target):
+                reached[id(target)] = (target, owner)
+                queue.append(target)
+    return reached
+
+
+def find_loop(start: Any, is_inside: Callable[[Any], bool]) -> Path | None:
+    """Return the shortest loop from `start` back to itself."""
+    reached = _reachable(start, is_inside)
+    if id(start) not in reached:
+        return None
+    chain = [start, reached[id(start)][1]]
+    while chain[-1] is not start:
+        chain.append(reached[id(chain[-1])][1])
+    return PathWriter().write(type_name(start), chain[::-1])
+
+
+def loop_holding(held: Any, garbage: Sequence[Any]) -> tuple[Path, Path | None] | None:
+    """Return the nearest loop among `garbage` that keeps `held`, and the path from the loop to it."""
+    members = {id(thing) for thing in garbage}
+    owners = defaultdict(list)
+    for thing in garbage:
+        for target in gc.get_referents(thing):
+            owners[id(target)].append(thing)
+    queue, seen = deque([[held]]), {id(held)}
+    while queue and len(seen) < 200:
+        chain = queue.popleft()
+        is_plumbing = type(chain[0]) in (dict, tuple) or type_name(chain[0]) == "cell"
+        loop = find_loop(chain[0], lambda thing: id(thing) in members)
+        if loop and not (is_plumbing and any(type(thing) not in (dict, tuple) for thing in loop.things)):
+            return loop, PathWriter().write(type_name(chain[0]), chain) if len(chain) > 1 else None
+        for owner in owners[id(chain[0])]:
+            if id(owner) not in seen:
+                seen.add(id(owner))
+                queue.append([owner, *chain])
+    return None

@@ -1,0 +1,122 @@
+"""From stacks to the user's lines: which line a stack belongs to, and which lines grow."""
+
+import fnmatch
+import linecache
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from memleak.results import Site
+from memleak.stacks import BACKWARD, Frame, Stack, is_user_file, without_harness
+
+MAX_SITES = 20
+
+
+class Place(NamedTuple):
+    """The frame that a stack is blamed on."""
+
+    frame: Frame | None
+    is_ignored: bool
+
+
+class Places:
+    """Groups stacks by the innermost frame in the user's own code."""
+
+    def __init__(self, ignore: Sequence[str] = (), *, read_source: bool = True) -> None:
+        self._ignore = ignore
+        self._read_source = read_source
+        self._places: dict[Stack, Place] = {}
+        self._via: dict[Place, str] = {}
+
+    def of(self, stack: Stack) -> Place:
+        if stack not in self._places:
+            frames = without_harness(stack)
+            real = [index for index, frame in enumerate(frames) if frame[0] != BACKWARD]
+            depth = next((i for i in real if is_user_file(frames[i][0])), real[0] if real else None)
+            if depth is None:
+                place = Place(None, False)
+            else:
+                place = Place(
+                    frames[depth], any(_matches(pattern, frames, depth) for pattern in self._ignore)
+                )
+                self._via.setdefault(place, _describe_library_frame(frames[0]) if depth else "")
+            self._places[stack] = place
+        return self._places[stack]
+
+    def group(self, by_stack: Mapping[Stack, int]) -> Counter[Place]:
+        totals: Counter[Place] = Counter()
+        for stack, size in by_stack.items():
+            totals[self.of(stack)] += size
+        return totals
+
+    def sites(self, sizes: Mapping[Place, int], *, ignored: bool | None = None) -> list[Site]:
+        """Return the sites, largest first. `ignored` picks those that are, or are not."""
+        sites = []
+        for place, size in sorted(sizes.items(), key=lambda item: -item[1]):
+            if place.frame and size > 0 and ignored in (None, place.is_ignored) and len(sites) < MAX_SITES:
+                file, line, function = place.frame
+                source = linecache.getline(file, line).strip()[:200] if self._read_source else ""
+                sites.append(Site(_shown_path(file), line, size, function, source, self._via.get(place, "")))
+        return sites
+
+
+def _shown_path(file: str) -> str:
+    return file.removeprefix(os.getcwd() + os.sep)
+
+
+def _describe_library_frame(frame: Frame) -> str:
+    file, line, function = frame
+    if file == BACKWARD:
+        return f"the backward pass ({function})" if function else "the backward pass"
+    short = re.split(r"-packages[/\\]|/lib/python[0-9.]+/", file)[-1]
+    return f"{short}:{line}"
+
+
+def _matches(pattern: str, frames: Sequence[Frame], depth: int) -> bool:
+    """Match `file.py:LINE` anywhere in the stack, and a file, folder or module up to the blamed frame.
+
+    Further out, a framework's training loop would match every leak of its users.
+    """
+    path, _, line = pattern.rpartition(":") if re.search(r":\d+$", pattern) else (pattern, "", "")
+    path = path.replace("\\", "/").removeprefix("./").strip("/")
+    spellings = {path, path if path.endswith(".py") else path.replace(".", "/")}
+    globs = [f"*/{spelling}{ending}" for spelling in spellings for ending in ("", ".py", "/*")]
+    return any(
+        line in ("", str(number))
+        and any(fnmatch.fnmatch("/" + file.replace("\\", "/"), glob) for glob in globs)
+        for file, number, _ in (frames if line else frames[: depth + 1])
+    )
+
+
+@dataclass(frozen=True)
+class Census:
+    """The live tensor bytes by place, at one step."""
+
+    step: int
+    sizes: Mapping[Place, int]
+
+
+def growing_places(censuses: Sequence[Census]) -> dict[Place, tuple[int, float]]:
+    """Return the bytes gained and the bytes per step of each place that keeps growing.
+
+    What is merely alive does not count: the newest gradients outweigh a leak of four bytes.
+    """
+    if len(censuses) < 2:
+        return {}
+    early, late = len(censuses) // 2, len(censuses) - max(1, len(censuses) // 4)
+    last = censuses[-1]
+    # Far enough back to hold a rise of a doubling buffer, and no further, to leave out what has filled up.
+    since = max((i for i, census in enumerate(censuses) if census.step <= last.step / 3), default=0)
+    growing = {}
+    for place in last.sizes:
+        sizes = [census.sizes.get(place, 0) for census in censuses]
+        largest_fall = max(0, *(before - after for before, after in pairwise(sizes)))
+        gained = sizes[-1] - sizes[since]
+        is_higher = min(sizes[late:]) > max(sizes[:early]) or not largest_fall
+        if is_higher and gained > largest_fall:
+            growing[place] = (sizes[-1] - min(sizes), gained / (last.step - censuses[since].step))
+    return growing

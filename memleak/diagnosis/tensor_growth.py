@@ -1,0 +1,118 @@
+"""Diagnoses tensor growth and tensors in reference cycles."""
+
+import gc
+from collections import Counter
+from collections.abc import Callable
+
+from memleak.diagnosis.evidence import PHASE_SECONDS, Evidence, Investigation, take_steps
+from memleak.diagnosis.hints import hint_for_loop
+from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
+from memleak.diagnosis.sites import Census, Place, Places, growing_places
+from memleak.diagnosis.walk import is_array
+from memleak.probes.base import Meter, TensorProbe
+
+_ENOUGH_CENSUSES = 4
+_CENSUS_SPACING = 2 ** (1 / 4)  # on a GPU each one takes a snapshot, so they thin out as the run goes on
+
+
+class SiteTracker:
+    """Traces a device's allocations, and notes now and then how many live bytes each line holds."""
+
+    def __init__(self, probe: TensorProbe, places: Places, step: int) -> None:
+        self.probe, self.places = probe, places
+        self.censuses: list[Census] = []
+        self._started = step
+        self._meter = Meter(probe, reset_peak=False)
+        probe.start_tracing()
+
+    def close(self) -> None:
+        self.probe.stop_tracing()
+
+    def is_due(self, step: int) -> bool:
+        return step > (self.censuses[-1].step * _CENSUS_SPACING if self.censuses else max(0, self._started))
+
+    def count(self, step: int) -> None:
+        if self.censuses and self.censuses[-1].step >= step:
+            return
+        sizes = self.places.group(self.probe.bytes_by_stack())
+        sizes[Place(None, False)] += self._meter.read().live - sum(sizes.values())
+        self.censuses.append(Census(step, sizes))
+
+
+def investigate_growth(
+    tracker: SiteTracker,
+    step: int,
+    gap: float,
+    workload: object,
+    collect: Callable[[], None],
+    count_grows: bool,
+) -> Investigation:
+    """Most runs have traced enough by now. The others take a few steps more."""
+    if len(tracker.censuses) < _ENOUGH_CENSUSES or not growing_places(tracker.censuses):
+        for _ in range(_ENOUGH_CENSUSES + 1):
+            taken = yield from take_steps(max(2, int(gap)), PHASE_SECONDS / _ENOUGH_CENSUSES)
+            step += taken
+            if not taken:
+                break
+            collect()
+            tracker.count(step)
+    growing = growing_places(tracker.censuses)
+    sizes = {place: size for place, (size, _) in growing.items()}
+    evidence = Evidence(
+        sites=tracker.places.sites(sizes, ignored=False),
+        ignored_sites=tracker.places.sites(sizes, ignored=True),
+        per_step=sum(rate for place, (_, rate) in growing.items() if not place.is_ignored),
+        ignored_per_step=sum(rate for place, (_, rate) in growing.items() if place.is_ignored),
+    )
+    blamed = {place for place in growing if not place.is_ignored}
+    blocks = [block for block in tracker.probe.blocks() if tracker.places.of(block.stack) in blamed]
+    try:
+        add_retainers(evidence, blocks, workload, count_grows=count_grows)
+    except Exception as error:  # the sites are worth having alone
+        evidence.failure = f"{type(error).__name__}: {error}"
+    return evidence
+
+
+def investigate_cycle(
+    probe: TensorProbe, places: Places, gap: float, collect: Callable[[], None]
+) -> Investigation:
+    """Keep the garbage of a few steps, to look at its loops before it is freed."""
+    evidence = Evidence()
+    collect()
+    flags, first = gc.get_debug(), len(gc.garbage)
+    probe.start_tracing()
+    try:
+        try:
+            gc.set_debug(flags | gc.DEBUG_SAVEALL)
+            steps = 0
+            for _ in range(4):  # a loop may become garbage only a few steps after it was made
+                steps += yield from take_steps(max(1, int(gap) // 2), PHASE_SECONDS / 4)
+            collect()
+            _describe_loop(evidence, gc.garbage[first:], {block.address for block in probe.blocks()})
+            held = Counter(probe.bytes_by_stack())
+        finally:
+            gc.set_debug(flags)
+            del gc.garbage[first:]
+        collect()
+        freed = places.group(held - Counter(probe.bytes_by_stack()))
+    finally:
+        probe.stop_tracing()
+    evidence.sites, evidence.ignored_sites = (
+        places.sites(freed, ignored=False),
+        places.sites(freed, ignored=True),
+    )
+    evidence.per_step = sum(site.bytes for site in evidence.sites) / max(1, steps)
+    evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
+    return evidence
+
+
+def _describe_loop(evidence: Evidence, garbage: list[object], addresses: set[int]) -> None:
+    holders = [thing for thing in garbage if addresses.intersection(addresses_of(thing))]
+    holders += [part for thing in garbage for part in gc.get_referents(thing) if is_array(part)]
+    for held in holders[:: max(1, len(holders) // 8)]:
+        if found := loop_holding(held, garbage):
+            loop, tail = found
+            text = f"the cycle {loop.text}" + (f", which holds {tail.text}" if tail else "")
+            if text not in evidence.retainers:
+                evidence.retainers.append(text)
+            evidence.hint = evidence.hint or hint_for_loop(loop)

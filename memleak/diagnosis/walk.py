@@ -1,0 +1,208 @@
+"""Walks from the names that a user knows to everything they keep alive, through autograd too.
+
+It reads objects only through the collector and built-in slots, so none of the user's code runs.
+"""
+
+import functools
+import gc
+import inspect
+import sys
+import threading
+import time
+import traceback
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from memleak.stacks import is_harness_file, is_user_file
+from memleak.tensors import is_node_type, is_tensor, node_links, tensor_links
+
+MAX_OBJECTS = 3_000_000
+MAX_SECONDS = 15.0
+LEAVES = frozenset({str, bytes, bytearray, int, float, complex, bool, type(None), types.CodeType, range})
+_BOOKKEEPING = ("__builtins__", "__loader__", "__spec__", "__cached__", "__doc__")
+
+Root = tuple[str, Any]
+
+
+def is_array(thing: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(type(thing), numpy.ndarray)
+
+
+def closure_of(function: types.FunctionType) -> list[Root]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [(name, content) for name, cell in cells for content in gc.get_referents(cell)]
+
+
+def locals_of(frame: types.FrameType) -> list[Root]:
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a module or class body
+        return []
+    snapshot = frame.f_locals
+    names = list(snapshot.items())
+    # Before Python 3.13 the frame keeps this copy, which would keep its tensors alive in turn.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
+    return names
+
+
+def named_links(thing: Any) -> list[Root]:
+    """Return the references that need a name of their own, or that the collector does not report."""
+    kind = type(thing)
+    if kind is types.FunctionType:  # without its globals, which are roots
+        return [
+            *((f" closure {name}", content) for name, content in closure_of(thing)),
+            (".__defaults__", thing.__defaults__),
+            (".__kwdefaults__", thing.__kwdefaults__),
+            *(
+                ("", part)
+                for part in gc.get_referents(thing)
+                if type(part) is dict and part is thing.__dict__
+            ),
+        ]
+    if kind is types.FrameType:
+        is_harness = is_harness_file(thing.f_code.co_filename)
+        return [] if is_harness else [(f" local {name}", value) for name, value in locals_of(thing)]
+    if is_tensor(thing):
+        return tensor_links(thing)
+    if is_node_type(kind):
+        return node_links(thing)
+    if is_array(thing):
+        array_type = sys.modules["numpy"].ndarray
+        holds_objects = array_type.dtype.__get__(thing).kind == "O"
+        items = array_type.flat.__get__(thing) if holds_objects else ()
+        return [(".base", array_type.base.__get__(thing)), *(("[...]", item) for item in items)]
+    return []
+
+
+@functools.lru_cache(maxsize=8192)
+def _has_named_links(kind: type) -> bool:
+    arrays = (sys.modules["numpy"].ndarray,) if "numpy" in sys.modules else ()
+    special = (types.FunctionType, types.FrameType, sys.modules["torch"].Tensor, *arrays)
+    return issubclass(kind, special) or is_node_type(kind)
+
+
+def referents(thing: Any) -> list[Any]:
+    kind = type(thing)
+    if not _has_named_links(kind):
+        return gc.get_referents(thing)
+    named = [target for _, target in named_links(thing)]
+    return named if kind in (types.FunctionType, types.FrameType) else named + gc.get_referents(thing)
+
+
+def _namespace_of(module: object) -> dict[str, Any]:
+    """Lazy modules import on attribute access, so their dictionary is read directly."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return types.ModuleType.__dict__["__dict__"].__get__(module) if is_module else {}
+
+
+def _file_of_module(name: object) -> str:
+    file = _namespace_of(sys.modules.get(name) if type(name) is str else None).get("__file__")
+    return file if type(file) is str else "<stdin>" if name == "__main__" else "<built-in>"
+
+
+@functools.lru_cache(maxsize=8192)
+def _file_of_class(kind: type) -> str:
+    return _file_of_module(type.__dict__["__dict__"].__get__(kind).get("__module__"))
+
+
+def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
+    """Return the user's names and the libraries' names: closure variables, locals and globals."""
+    users: list[Root] = []
+    libraries: list[Root] = []
+    if type(workload) is types.FunctionType:
+        users += closure_of(workload)
+    elif type(workload) is types.MethodType:
+        users.append(("self", workload.__self__))
+    elif isinstance(workload, BaseException):  # its traceback holds the frames that were running
+        running = [frame for frame, _ in traceback.walk_tb(workload.__traceback__)]
+        users += [
+            name for frame in running if is_user_file(frame.f_code.co_filename) for name in locals_of(frame)
+        ]
+    generator = workload
+    while type(generator) is types.GeneratorType and generator.gi_frame is not None:
+        users += locals_of(generator.gi_frame)
+        generator = generator.gi_yieldfrom
+    for thread, innermost in sys._current_frames().items():
+        frame: types.FrameType | None = innermost
+        frames = []
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
+        for frame in reversed(frames):
+            code = frame.f_code
+            if not is_harness_file(code.co_filename):
+                where = "" if thread == threading.get_ident() else " on another thread"
+                names = [(f"{code.co_name}(){where}: {name}", value) for name, value in locals_of(frame)]
+                (users if is_user_file(code.co_filename) else libraries).extend(names)
+    for module_name, module in list(sys.modules.items()):
+        file = _file_of_module(module_name)
+        if not is_harness_file(file):
+            prefix = "" if module_name == "__main__" else f"{module_name}."
+            members = list(_namespace_of(module).items())
+            names = [(f"{prefix}{name}", value) for name, value in members if name not in _BOOKKEEPING]
+            (users if is_user_file(file) else libraries).extend(names)
+    if workload is not None:
+        users.append(("step", workload))
+    return users, libraries
+
+
+@dataclass(slots=True)
+class Visit:
+    thing: Any
+    parent: "Visit | None"
+    name: str = ""  # of a root
+
+    def path(self) -> list["Visit"]:
+        path: list[Visit] = []
+        visit: Visit | None = self
+        while visit is not None:
+            path.append(visit)
+            visit = visit.parent
+        return path[::-1]
+
+
+class Walk:
+    """Breadth first, so that each object is reached by a shortest path. Its cost is bounded."""
+
+    def __init__(self) -> None:
+        self.visits: dict[int, Visit] = {}
+        self.is_complete = True
+        self._deadline = time.monotonic() + MAX_SECONDS
+        namespaces = (_namespace_of(module) for module in list(sys.modules.values()))
+        self._namespaces = {id(namespace) for namespace in namespaces if namespace}
+
+    def spread(self, roots: Iterable[Root], *, into_libraries: bool) -> Iterator[tuple[Visit, list[Any]]]:
+        """Yield each object that is newly reached from the roots, with all that it refers to."""
+        visits, queue = self.visits, deque[Visit]()
+
+        def reach(thing: Any, parent: Visit | None, name: str = "") -> None:
+            kind = type(thing)
+            if issubclass(kind, type):
+                file = _file_of_class(thing)
+                if is_harness_file(file) or not (into_libraries or is_user_file(file)):
+                    return
+            elif (
+                issubclass(kind, types.ModuleType)
+                or id(thing) in self._namespaces
+                or is_harness_file(_file_of_class(kind))
+            ):
+                return
+            visit = visits[id(thing)] = Visit(thing, parent, name)
+            queue.append(visit)
+
+        for name, thing in roots:
+            if id(thing) not in visits:
+                reach(thing, None, name)
+        while queue:
+            if len(visits) > MAX_OBJECTS or time.monotonic() > self._deadline:
+                self.is_complete = False
+                return
+            visit = queue.popleft()
+            targets = referents(visit.thing)
+            yield visit, targets
+            for target in targets:
+                if type(target) not in LEAVES and id(target) not in visits:
+                    reach(target, visit)
