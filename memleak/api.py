@@ -1,0 +1,137 @@
+"""`check` and `measure`, which run in the user's own process."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from memleak.analysis.limits import require_measured
+from memleak.errors import CheckFailed
+from memleak.probes import devices
+from memleak.probes.base import Meter
+from memleak.probes.collector import Collector
+from memleak.probes.heap import native_heap_reader
+from memleak.results import Result
+from memleak.runner.driving import drive
+from memleak.runner.session import Plan, Session
+from memleak.settings import Settings, load_settings
+
+Device = str | torch.device
+
+
+def check(
+    step: Callable[[], Any] | Iterator[Any],
+    *,
+    device: Device | None = None,
+    steps: int | None = None,
+    warmup: int | None = None,
+    max_time: float | None = None,
+    limits: Mapping[str, float | str] | None = None,
+    tolerate: Mapping[str, float | str] | None = None,
+    ignore: Sequence[str] | None = None,
+) -> Result:
+    """Run `step` again and again, and say whether it leaks. Its exceptions pass through.
+
+    What is not given comes from `[tool.memleak]`.
+
+    Args:
+        step: A callable that takes one step, or a generator object that yields after each.
+        device: `auto`, `cpu` or `cuda[:N]`: where the metrics are taken. Growth is judged on all in use.
+        steps: Run exactly this many measured steps. By default the length adapts to the evidence.
+        warmup: Steps to run before measuring.
+        max_time: Seconds that an adaptive run may take.
+        limits: Metric name to highest value, such as `{"peak_bytes": "64 MiB"}`.
+        tolerate: Resource to the growth per step that is accepted, such as `{"python": "1 KiB"}`.
+        ignore: Allocation sites whose growth is only noted: `file.py:LINE`, a file, a folder or a module.
+    """
+    settings = load_settings().updated(
+        device=device,
+        steps=steps,
+        warmup=warmup,
+        max_time=max_time,
+        limits=limits,
+        tolerate=tolerate,
+        ignore=ignore,
+    )
+    return run_check(step, settings, own_limits=limits or {})
+
+
+def run_check(
+    step: Callable[[], Any] | Iterator[Any],
+    settings: Settings,
+    *,
+    own_limits: Mapping[str, object],
+    name: str | None = None,
+) -> Result:
+    """`own_limits` were set for this check alone, so each of them must get measured."""
+    if not callable(step) and not isinstance(step, Iterator):
+        raise TypeError(f"check() takes a step callable or a generator object, not a {type(step).__name__}.")
+    name = name or getattr(step, "__qualname__", type(step).__name__).replace(".<locals>", "")
+    with Session(Plan(name, settings, devices.resolve(settings.device))) as session:
+        result = drive(session, step)
+    return require_measured([result], own_limits)[0]
+
+
+class Usage:
+    """The tensor memory of a `measure` block, counted from its entry. It can be read inside it too."""
+
+    def __init__(self, device: str, *, is_auto: bool) -> None:
+        names = [device, "cpu"] if is_auto else [device]
+        self._meters = [Meter(devices.probe_for(name)) for name in dict.fromkeys(names)]
+        self._peaks = [0 for _ in self._meters]
+        self._final: tuple[str, str, int, int] | None = None
+
+    def _figures(self) -> tuple[str, str, int, int]:
+        if self._final is not None:
+            return self._final
+        # Under `auto`, a block that never touched the GPU is measured on the CPU.
+        index = next((i for i, meter in enumerate(self._meters) if meter.probe.is_in_use()), 0)
+        meter = self._meters[index]
+        reading = meter.read()
+        self._peaks[index] = max(self._peaks[index], reading.peak - meter.start.live)
+        return meter.probe.device, meter.probe.name, self._peaks[index], reading.live - meter.start.live
+
+    @property
+    def device(self) -> str:
+        """Where it was measured."""
+        return self._figures()[0]
+
+    @property
+    def probe(self) -> str:
+        """What counted the bytes: `counting-allocator`, `cuda`, `sim` or the fallback `python`."""
+        return self._figures()[1]
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most tensor bytes that were alive at once."""
+        return self._figures()[2]
+
+    @property
+    def resident_bytes(self) -> int:
+        """The tensor bytes that remain. It is negative if the block freed older tensors."""
+        return self._figures()[3]
+
+    def __repr__(self) -> str:
+        return "Usage(device={!r}, probe={!r}, peak_bytes={}, resident_bytes={})".format(*self._figures())
+
+
+@contextlib.contextmanager
+def measure(device: Device | None = None) -> Iterator[Usage]:
+    """Measure the peak and the remaining tensor bytes of a block.
+
+    Raises `CheckFailed` on leaving it if the device's counters were not measuring.
+    """
+    wanted = load_settings().updated(device=device).device
+    resolved = devices.resolve(wanted)
+    native_heap_reader()  # its trial allocation must not fall inside the block, should that run a check
+    with devices.cpu_probe().listening(), contextlib.closing(Collector([])) as collector:
+        usage = Usage(resolved, is_auto=wanted == "auto")
+        try:
+            yield usage
+        finally:
+            collector.collect()
+            usage._final = usage._figures()
+            usage._meters.clear()
+    if blind_spot := devices.probe_for(usage.device).blind_spot():
+        raise CheckFailed(blind_spot)

@@ -1,0 +1,63 @@
+"""The options that the measuring commands share. Each defaults to None, so that the configuration applies."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from memleak.errors import UsageError
+
+_OPTIONS = {
+    "device": {"metavar": "auto|cpu|cuda[:N]|sim", "help": "Where to run and measure.  [default: auto]"},
+    "steps": {"type": int, "metavar": "N", "help": "Run exactly N measured steps."},
+    "warmup": {"type": int, "metavar": "N", "help": "Steps before measuring.  [default: 5]"},
+    "max_time": {"type": float, "metavar": "SECONDS", "help": "Bound an adaptive run.  [default: 60]"},
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "Bound set-up or one step."},
+    "ranks": {"type": int, "metavar": "N", "help": "Run on N ranks."},
+    "threads": {"type": int, "metavar": "N", "help": "CPU threads, on which peaks depend.  [default: 1]"},
+    "seed": {"type": int, "metavar": "N", "help": "Seed for torch, NumPy and random.  [default: 0]"},
+    "limit": {
+        "multiple": True,
+        "metavar": "METRIC=VALUE",
+        "help": "Fail above this, as in peak_bytes=64MiB.",
+    },
+    "tolerate": {"multiple": True, "metavar": "RESOURCE=RATE", "help": "Accept this growth per step."},
+    "ignore": {"multiple": True, "metavar": "SITE", "help": "Only note growth from FILE[:LINE] or a module."},
+}
+
+snapshot_option = click.option(
+    "--snapshot", metavar="FILE", help="On a finding, save CUDA's allocator snapshot."
+)
+show_output_option = click.option("--show-output", is_flag=True, help="Pass on what the workloads print.")
+
+
+def parse_pairs(option: str, items: tuple[str, ...]) -> dict[str, str]:
+    pairs = {}
+    for item in items:
+        name, separator, value = item.partition("=")
+        if not separator:
+            raise UsageError(f"--{option} takes NAME=VALUE, not {item!r}.")
+        pairs[name.strip()] = value
+    return pairs
+
+
+def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add the options to a command, which receives them as `flags`, ready for `Settings.updated`."""
+    names = [name for name in _OPTIONS if name not in without]
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def command(**options: Any) -> None:
+            flags = {name: options.pop(name) for name in names}
+            flags["limits"] = parse_pairs("limit", flags.pop("limit"))
+            flags["tolerate"] = parse_pairs("tolerate", flags["tolerate"])
+            function(flags=flags, **options)
+
+        decorated: Callable[..., None] = command
+        for name in reversed(names):
+            attributes: Any = _OPTIONS[name]
+            decorated = click.option(f"--{name.replace('_', '-')}", **attributes)(decorated)
+        return decorated
+
+    return decorate

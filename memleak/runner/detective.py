@@ -1,0 +1,126 @@
+"""Decides when a suspect is looked into, and steps that investigation along with the workload."""
+
+import contextlib
+import gc
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from memleak.analysis.growth import Suspect
+from memleak.diagnosis.evidence import Evidence, Investigation
+from memleak.diagnosis.host_growth import investigate_host
+from memleak.diagnosis.sites import Places
+from memleak.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
+from memleak.runner.sampler import Sampler
+
+_HOST_SERIES = ("python", "native", "shared", "fd", "thread", "process")
+
+
+class Detective:
+    def __init__(self, sampler: Sampler, ignore: Sequence[str]) -> None:
+        self.workload: object = None
+        self.evidence: dict[tuple[str, str], Evidence] = {}
+        self.examined_at: dict[tuple[str, str], int] = {}
+        self._sampler, self._ignore = sampler, ignore
+        self._trackers: dict[str, SiteTracker] = {}
+        self._queue: deque[Suspect] = deque()
+        self._current: tuple[Suspect, Investigation] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._current is not None
+
+    @property
+    def tracing_grows_heap(self) -> bool:
+        return any(tracker.probe.tracing_grows_heap for tracker in self._trackers.values())
+
+    def close(self) -> None:
+        if self._current:
+            self._current[1].close()
+        self._current = None
+        self.follow([])
+
+    def follow(self, suspects: Sequence[Suspect]) -> None:
+        """Trace allocations on the devices whose tensors rise, and on no others."""
+        wanted = {s.device for s in suspects if s.name == "tensor" and (s.is_growing or not s.trend.noise)}
+        suspected = {s.device for s in suspects if s.name == "tensor"}
+        for device in set(self._trackers) - suspected:
+            self._trackers.pop(device).close()
+        for device in wanted - set(self._trackers):
+            probe = self._sampler.tracks[device].probe
+            self._trackers[device] = SiteTracker(probe, Places(self._ignore), self._sampler.step)
+
+    @property
+    def is_census_due(self) -> bool:
+        return any(tracker.is_due(self._sampler.step) for tracker in self._trackers.values())
+
+    def take_census(self) -> None:
+        for tracker in self._trackers.values():
+            tracker.count(self._sampler.step)
+
+    def examine(self, suspects: Sequence[Suspect], *, can_step: bool) -> None:
+        self._queue.extend(suspects)
+        self._start_next(can_step)
+
+    def advance(self, *, has_stepped: bool) -> None:
+        """Tell the investigation that the workload took a step, or that it will take no more."""
+        self._resume(has_stepped)
+        while self._current and not has_stepped:
+            self._resume(False)
+        self._start_next(has_stepped)
+
+    def _start_next(self, can_step: bool) -> None:
+        while self._queue and not self._current:
+            suspect = self._queue.popleft()
+            self.examined_at[suspect.key] = self._sampler.step
+            investigation = self._investigation(suspect, can_step)
+            if investigation is None:
+                self.evidence.setdefault(suspect.key, Evidence())
+                continue
+            self._current = (suspect, investigation)
+            self._resume(None)
+            while self._current and not can_step:
+                self._resume(False)
+
+    def _investigation(self, suspect: Suspect, can_step: bool) -> Investigation | None:
+        sampler, gap = self._sampler, suspect.trend.gap
+        if suspect.name == "tensor":
+            tracker, count_grows = self._trackers[suspect.device], suspect.blocks_per_step > 0
+            return investigate_growth(tracker, sampler.step, gap, self.workload, sampler.collect, count_grows)
+        places = Places(self._ignore)
+        if can_step and suspect.name == "collected":
+            return investigate_cycle(sampler.tracks[suspect.device].probe, places, gap, sampler.collect)
+        if can_step and suspect.name in _HOST_SERIES:
+            read = sampler.host.readers.get(suspect.key[0], sampler.host.readers[suspect.name])
+            return investigate_host(suspect, read, places, self.workload, sampler.collect)
+        return None
+
+    def _resume(self, has_stepped: bool | None) -> None:
+        if self._current is None:
+            return
+        suspect, investigation = self._current
+        try:
+            with _collector_paused():
+                investigation.send(has_stepped)  # type: ignore[arg-type]
+            return
+        except StopIteration as end:
+            evidence = end.value
+        except Exception as error:  # the verdict stands without its explanation
+            evidence = Evidence(failure=f"{type(error).__name__}: {error}")
+        self._current = None
+        earlier = self.evidence.get(suspect.key)
+        if earlier and not evidence.retainers:  # a workload that has ended has let go of everything
+            evidence.retainers, evidence.hint, evidence.bound = earlier.retainers, earlier.hint, earlier.bound
+        if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:
+            self.evidence[suspect.key] = evidence
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A walk makes millions of objects, which would set off full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,135 @@
+"""Makes results out of what workers left behind, and names the rank that brought the others down."""
+
+import dataclasses
+import pickle
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memleak.results import Result
+from memleak.runner.board import Board
+from memleak.runner.jobs import Job
+from memleak.stacks import is_harness_file
+
+_FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
+# A rank whose innermost frame is here is waiting for another.
+_WAITING = re.compile(r"torch[\\/](distributed|autograd|nn[\\/]parallel)[\\/]|memleak[\\/]runner[\\/]board")
+_OUTPUT_LINES = 10
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int | None
+    output: str
+    cause: str | None = None  # set when the supervisor ended it
+    is_hang: bool = False
+
+
+def _read(path: Path) -> str:
+    return path.read_text(errors="replace") if path.exists() else ""
+
+
+def _load(path: Path) -> Any:
+    return pickle.loads(path.read_bytes()) if path.exists() else None
+
+
+def answers_of(job: Job, boards: Sequence[Board], ending: Ending) -> list[Any]:
+    answers = [_load(job.file("answer", rank)) for rank in job.ranks]
+    culprits = _culprits(job, boards, answers, ending)
+    for rank, board in enumerate(boards):
+        if answers[rank] is None:
+            answers[rank] = _result_of_dead(job, rank, board, ending)
+        answer = answers[rank]
+        if not isinstance(answer, Result):
+            continue
+        if culprits and rank not in culprits and answer.verdict != "fail" and not answer.bad_input:
+            blamed = " and ".join(f"rank {culprit}" for culprit in culprits)
+            reason = f"It could not finish, because {blamed} {'hung' if ending.is_hang else 'failed'}."
+            answer = dataclasses.replace(answer, verdict="error", ok=False, reason=reason, traceback=None)
+        elif answer.verdict == "error" and not answer.bad_input:
+            if job.has_ranks:
+                reason = re.sub(r"^The workload", f"Rank {rank}", answer.reason or "")
+                answer = dataclasses.replace(answer, reason=reason)
+            if lines := ending.output.strip().splitlines()[-_OUTPUT_LINES:]:
+                output = "\n".join(line[:300] for line in lines)
+                answer = dataclasses.replace(answer, notes=[*answer.notes, f"Its last output:\n{output}"])
+        answers[rank] = dataclasses.replace(answer, rank=rank if job.has_ranks else None)
+    return answers
+
+
+def _culprits(job: Job, boards: Sequence[Board], answers: Sequence[Any], ending: Ending) -> list[int]:
+    """The others fail too once a rank is gone, so the first to go is the one to name."""
+    if not job.has_ranks:
+        return []
+    silent = [rank for rank in job.ranks if answers[rank] is None and not boards[rank].ended_at]
+    if died := [rank for rank in silent if job.file("exit", rank).exists()]:
+        return died
+    if ending.is_hang:
+        return [rank for rank in silent if not is_waiting(_frames(_read(job.file("stack", rank))))]
+    if ending.cause is None and silent:
+        return silent
+    failed = [rank for rank in job.ranks if answers[rank] is not None and answers[rank].verdict == "error"]
+    return [min(failed, key=lambda rank: boards[rank].ended_at)] if failed else []
+
+
+def is_waiting(frames: Sequence[tuple[str, str, str]]) -> bool:
+    return bool(frames and _WAITING.search(frames[0][0]))
+
+
+def _frames(dump: str) -> list[tuple[str, str, str]]:
+    """Return the frames of the thread that runs the workload, innermost first. It is dumped last."""
+    return _FRAME.findall(re.split(r"^(?:Current t|T)hread 0x", dump, flags=re.MULTILINE)[-1])
+
+
+def _traceback(dump: str) -> str | None:
+    frames = _frames(dump)
+    start = next(
+        (
+            i
+            for i, (file, _, _) in enumerate(frames)
+            if file.endswith(("driving.py", "worker.py", "loading.py")) and is_harness_file(file)
+        ),
+        len(frames),
+    )
+    lines = [
+        f'  File "{file}", line {line}, in {name}'
+        for file, line, name in reversed(frames[:start])
+        if "<frozen" not in file
+    ]
+    return "\n".join(["Traceback (most recent call last):", *lines]) if lines else None
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"ended its process with exit code {code}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    if code == -signal.SIGKILL:
+        return f"was killed by {name}, which is how the system ends a process when memory runs out"
+    return f"crashed with {name} ({signal.strsignal(-code)})"
+
+
+def _result_of_dead(job: Job, rank: int, board: Board, ending: Ending) -> Result:
+    cause = ending.cause or _describe_exit(int(_read(job.file("exit", rank)) or ending.exit_code or 0))
+    provisional: Result | None = _load(job.file("provisional", rank))
+    step = board.step
+    if provisional is not None and provisional.verdict == "fail":
+        note = f"The workload {cause} after the verdict was reached, so the diagnosis may be incomplete."
+        return dataclasses.replace(provisional, notes=[*provisional.notes, note])
+    if job.function is None:
+        when = "while it was imported"
+    else:
+        when = "during set-up or warm-up" if step is None or step < 0 else f"in step {step + 1}"
+    device = _read(job.file("device", rank)) or None
+    return Result(
+        job.name,
+        "error",
+        device=device,
+        steps=max(0, step or 0),
+        warmup=job.settings.warmup,
+        reason=f"The workload {cause} ({when}).",
+        traceback=_traceback(_read(job.file("stack", rank))),
+        series=board.series(device or "cpu"),
+    )

@@ -1,0 +1,160 @@
+"""Reads the probes between steps, and keeps the series and the metrics."""
+
+import contextlib
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from memleak.probes import devices
+from memleak.probes.base import Meter, TensorProbe
+from memleak.probes.collector import Collector
+from memleak.probes.host import HostProbe
+from memleak.results import Series
+from memleak.runner.buffer import Buffer
+from memleak.runner.saves import SaveWatcher
+
+_COUNTS = ("blocks", "fd", "thread", "process", "retries", "ooms")
+_HEAPS = ("python", "native")
+_SLOW_SAMPLES_PER_RUN = (
+    24  # the interval is this share of the steps so far, so their cost grows as log(steps)
+)
+_SLOW_CAPACITY = 1024
+
+
+class Track:
+    """One device's tensor counters, read on every step."""
+
+    def __init__(self, probe: TensorProbe, *, reset_peak: bool, is_late: bool = False) -> None:
+        self.probe = probe
+        self._meter = Meter(probe, reset_peak=reset_peak)
+        self._zero = 0 if is_late else self._meter.start.live  # a device found late held nothing at the start
+        self._has_step_peaks = reset_peak
+        self.sizes, self.counts = Buffer(), Buffer()
+        self.live = self._meter.start.live - self._zero
+        self._setup_peak = self._step_peak = 0
+        self._peak: int | None = None
+
+    def sample(self, step: int) -> None:
+        live, peak, blocks = self._meter.read()
+        live, peak = live - self._zero, peak - self._zero
+        if step <= 0:
+            self._setup_peak = max(self._setup_peak, peak)
+        else:
+            self._peak = peak if self._peak is None else max(self._peak, peak)
+            self._step_peak = max(self._step_peak, peak - self.live)
+        self.live = live
+        self.sizes.add(step, live)
+        self.counts.add(step, blocks)
+
+    def refresh(self) -> None:
+        """Take up what a collection has freed, so that the next step's rise starts from the true level."""
+        self.live = self._meter.read().live - self._zero
+
+    def metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        if self._peak is not None:
+            metrics["peak_bytes"] = self._peak
+            if self._has_step_peaks:
+                metrics["step_peak_bytes"] = self._step_peak
+        return metrics | {"setup_peak_bytes": self._setup_peak, "resident_bytes": self.live}
+
+
+class Sampler:
+    """Create it before set-up. Steps count from `1 - warmup`, so that the first measured one is 1."""
+
+    def __init__(self, device: str, warmup: int, folder: Path | None, *, reset_gpu_peaks: bool) -> None:
+        self.step = -warmup
+        self.recorded: dict[str, float] = {}
+        self.host = HostProbe()
+        self.latest: dict[str, int] = {}  # the host's counters at the last slow sample
+        self._reset_gpu_peaks = reset_gpu_peaks
+        self._saves = SaveWatcher(folder) if folder else None
+        self._buffers: dict[tuple[str, str], Buffer] = {}
+        self._own_heap = dict.fromkeys(_HEAPS, 0)
+        self._jitter = random.Random(0)
+        self._next_slow = 0
+        self.tracks: dict[str, Track] = {}
+        for probe in (devices.probe_for(device), *devices.probes_in_use()):
+            self._follow(probe, is_late=False)
+        self.collector = Collector([track.probe for track in self.tracks.values()])
+
+    def close(self) -> None:
+        self.collector.close()
+
+    def _follow(self, probe: TensorProbe, *, is_late: bool) -> bool:
+        if probe.device in self.tracks:
+            return False
+        reset_peak = self._reset_gpu_peaks or probe.name != "cuda"
+        self.tracks[probe.device] = Track(probe, reset_peak=reset_peak, is_late=is_late)
+        return True
+
+    def record(self, name: str, value: float) -> None:
+        if self.step >= 0:  # called during a step, so before that step is counted
+            best = self.recorded.get(name, -math.inf)
+            self.recorded[name] = value if math.isnan(value) or value > best else best
+
+    def sample_tensors(self) -> None:
+        for track in self.tracks.values():
+            track.sample(self.step)
+
+    @property
+    def is_slow_sample_due(self) -> bool:
+        return self.step >= self._next_slow
+
+    def collect(self) -> None:
+        self.collector.collect()
+        for track in self.tracks.values():
+            track.refresh()
+
+    def sample_slowly(self, *, skip_native: bool) -> None:
+        """Collect garbage, and read every counter that costs too much for each step."""
+        if not self._buffers:
+            self.collector.freeze_survivors()
+        self.collect()
+        self.latest = self.host.read()
+        with self.housekeeping(self.latest):
+            readings = {
+                (name, "host"): value - self._own_heap.get(name, 0) for name, value in self.latest.items()
+            }
+            if skip_native:
+                readings.pop(("native", "host"), None)
+            for probe in devices.probes_in_use():
+                if self._follow(probe, is_late=True):
+                    self.collector.probes.append(probe)
+            for device, track in self.tracks.items():
+                readings["collected", device] = self.collector.collected[device]
+                readings |= {(name, device): value for name, value in track.probe.other_counters().items()}
+            if self._saves:
+                readings |= {("checkpoint", family): size for family, size in self._saves.read().items()}
+            for key, value in readings.items():
+                if key not in self._buffers:
+                    self._buffers[key] = Buffer(_SLOW_CAPACITY)
+                self._buffers[key].add(self.step, value)
+            del readings
+        # A fixed interval could beat against the workload's own period and show a slow climb.
+        interval = 1 + self.step / _SLOW_SAMPLES_PER_RUN
+        self._next_slow = self.step + max(1, round(interval * self._jitter.uniform(0.5, 1.5)))
+
+    @contextlib.contextmanager
+    def housekeeping(self, before: dict[str, int] | None = None) -> Iterator[None]:
+        """Keep the heap that the harness takes in here out of the workload's series."""
+        heaps = [name for name in _HEAPS if name in self.host.readers]
+        if before is None:
+            self.collect()
+            before = {name: self.host.readers[name]() for name in heaps}
+        yield
+        self.collector.collect()
+        for name in heaps:
+            self._own_heap[name] += self.host.readers[name]() - before[name]
+
+    def series(self, first: str) -> list[Series]:
+        """Return every series, with the tensor bytes of device `first` in front."""
+        buffers = {}
+        for device in sorted(self.tracks, key=lambda device: device != first):
+            buffers["tensor", device] = self.tracks[device].sizes
+            buffers["blocks", device] = self.tracks[device].counts
+        return [
+            Series(name, device, "count" if name in _COUNTS else "bytes", *buffer.contents())
+            for (name, device), buffer in (buffers | self._buffers).items()
+        ]
