@@ -101,7 +101,8 @@ def _evidence(finding: Finding) -> list[Fact]:
         label = "worst keys" if finding.kind == "checkpoint_bloat" else "kept alive by"
         facts.append(Fact(label, [Item(printable(path)) for path in retainers], more, is_code=True))
     if finding.steps_until_full is not None:
-        steps = "1 step" if finding.steps_until_full == 1 else f"{finding.steps_until_full:,} steps"
+        rounded = int(float(f"{finding.steps_until_full:.3g}"))  # it is only an extrapolation
+        steps = "1 step" if rounded == 1 else f"{rounded:,} steps"
         label = "out of room" if finding.resource in (*COUNTED_RESOURCES, "checkpoint") else "out of memory"
         facts.append(_prose(label, f"in about {steps}"))
     if finding.hint:

@@ -154,22 +154,25 @@ class _Screen:
         self.wrapped("", phrases, gap=" ")
 
     def line(self, line: Line, colour: str) -> None:
-        self.wrapped(
-            line.margin, [self.text(text, _ROLES.get(role, colour)) for text, role in line.parts if text]
-        )
+        parts = [self.text(text, _ROLES.get(role, colour)) for text, role in line.parts if text]
+        # Sites and paths come in lists, where a continued one must not look like the next.
+        self.wrapped(line.margin, parts, hang=2 if line.parts[0][1] == "place" else 0)
 
-    def wrapped(self, margin: str | Text, parts: list[Text], gap: str = PART_GAP) -> None:
-        """Set parts side by side after the margin. One that does not fit starts a line of its own."""
+    def wrapped(self, margin: str | Text, parts: list[Text], gap: str = PART_GAP, hang: int = 0) -> None:
+        """Set parts side by side after the margin. One that does not fit starts a row, indented by `hang`."""
         lead = self.text(margin, "dim" if margin.strip() else "") if isinstance(margin, str) else margin
         room = max(self.width - len(lead), _NARROWEST_FOLD)
         rows: list[Text] = []
         for part in parts:
-            if rows and rows[-1].cell_len + len(gap) + part.cell_len <= room:
-                rows[-1] = Text(gap).join([rows[-1], part])
+            free = room - (hang if len(rows) > 1 else 0) - (rows[-1].cell_len + len(gap) if rows else 0)
+            if part.cell_len > free:
+                rows += _folded(part, room - hang)
             else:
-                rows += _folded(part, room)
+                rows[-1:] = [Text(gap).join([*rows[-1:], part])]
         for index, row in enumerate(rows or [Text()]):
-            self.console.print(Text.assemble(" " * len(lead) if index else lead, row), soft_wrap=True)
+            self.console.print(
+                Text.assemble(" " * (len(lead) + hang) if index else lead, row), soft_wrap=True
+            )
 
     def table(self, grid: Grid, indent: int, colours: Sequence[str] = ()) -> None:
         """Draw a grid. `colours` has one for each row of a verdict table."""

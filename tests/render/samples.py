@@ -37,7 +37,7 @@ def growth(**changes):
         sites=[Site(str(Path.cwd() / "train.py"), 31, 512 * MIB, "train", "loss = criterion(model(x), y)")],
         retainers=["meter.total -> grad_fn (512 chained nodes) -> saved tensors"],
         hint="add loss.detach() or loss.item() to the total, not loss",
-        steps_until_full=19400,
+        steps_until_full=19437,
     )
     return replace(finding, **changes)
 

@@ -12,7 +12,7 @@ from render.samples import MIB, healthy, leaking, report, series
 from rich.cells import cell_len
 
 from memleak.render import terminal
-from memleak.results import Result
+from memleak.results import Result, Site
 
 
 class Terminal(io.StringIO):
@@ -116,6 +116,16 @@ def test_numbers_stay_whole_at_any_width(monkeypatch, columns):
     output = on_screen(healthy("n" * 90, steps=1234567, metrics={"peak_bytes": 1023.25 * MIB}))
     assert "1,234,567  1023.25 MiB" in output
     assert output.split("\n\n")[0].split("\n", 2)[2].count("n") == 90
+
+
+def test_a_continued_site_is_indented_under_its_first_row():
+    sites = [Site("kernels/zero3.py", line, MIB, source="x" * 50) for line in (1, 2)]
+    lines = on_screen(leaking(findings=[samples.growth(sites=sites)])).splitlines()
+    assert [line[21:] for line in lines[6:9]] == [
+        "kernels/zero3.py:1   1 MiB",
+        "  " + "x" * 50,
+        "kernels/zero3.py:2   1 MiB",
+    ]
 
 
 def test_a_size_is_not_parted_from_its_unit():
