@@ -45,6 +45,7 @@ def compact(obj: State, device: torch.device | str | None = None) -> State:
     for recipe in graph.recipes.values():  # last, since attributes can refer back to their tensor
         if recipe.state:
             _set_state(memo[id(recipe.tensor)], copy.deepcopy(recipe.state, memo))
+    torch._utils._validate_loaded_sparse_tensors()  # until then, torch keeps each one that it rebuilt
     return copy.deepcopy(obj, memo)
 
 
@@ -248,6 +249,8 @@ def _rebuild(
         is_same = False
         if recipe.name == "_rebuild_wrapper_subclass":
             args[6] = target
+        elif recipe.name == "_rebuild_device_tensor_from_cpu_tensor":
+            args[2] = target
     if is_same:
         memo[id(tensor)] = tensor
         return

@@ -1,8 +1,10 @@
 """Inspect checkpoints without loading them: the one entry for the command, the runner and the markers."""
 
+import contextlib
 import dataclasses
+import gc
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from memleak.checkpoint.bloat import judge
@@ -59,10 +61,22 @@ def unreadable_result(path: Path, error: UsageError) -> Result:
 
 
 def _inspect(checkpoint: Checkpoint, settings: Settings, finder: DuplicateFinder | None) -> Result:
-    with reading(checkpoint.path):
+    with reading(checkpoint.path), _collector_paused():
         contents = checkpoint.read()
         result = judge(checkpoint.path, contents, settings)
     return finder.annotate(result, contents) if finder else result
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Scanning the growing tree of objects again and again would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _added_up(name: str, results: list[Result]) -> Result:

@@ -10,8 +10,9 @@ from memleak.errors import UsageError
 MAX_TENSORS = 1_000_000
 MAX_PICKLE_BYTES = 256 * 2**20
 MAX_INSTRUCTIONS = 50_000_000
-# A few kilobytes can inflate to this much, so it is lower, and checked before anything is inflated.
-MAX_DEFLATED_PICKLE_BYTES = 64 * 2**20
+# A longer pickle can only be within the limit if it is nearly all arrays, which shows much sooner.
+MAX_INSTRUCTIONS_AMONG_ARRAYS = 5_000_000
+MAX_INFLATION = 100  # of a compressed pickle over 1 MiB; real ones shrink about eightfold
 MAX_STACK = 4_000_000
 MAX_NESTING = 1000  # Python's own pickler gives up at about half of this
 MAX_DIMENSIONS = 64

@@ -30,11 +30,11 @@ def read_zip(window: Window, *, locate: bool = False) -> Archive:
     for part in ("data", "constants") if is_script else ("data",):
         record = records[f"{prefix}{part}.pkl"]
         require_sound(record, window)
-        if record.compress_type and record.file_size > limits.MAX_DEFLATED_PICKLE_BYTES:
-            raise Unreadable(
-                f"its compressed pickle is over the limit of {limits.MAX_DEFLATED_PICKLE_BYTES:,} bytes"
-            )
-        pickle = archive.pickles[record.filename] = load_inert(open_record(window, record), locate=locate)
+        if record.file_size > max(2**20, limits.MAX_INFLATION * record.compress_size):
+            raise Unreadable(f"its pickle is over the limit of {limits.MAX_INFLATION}-fold compression")
+        most = limits.MAX_INSTRUCTIONS_AMONG_ARRAYS if record.file_size > limits.MAX_PICKLE_BYTES else None
+        pickle = load_inert(open_record(window, record), locate=locate, max_instructions=most)
+        archive.pickles[record.filename] = pickle
         found = Contents(part, pickle_bytes=record.file_size)
         found.storages = _place(find_tensors(pickle, found), records, f"{prefix}{part}/", window)
         if part == "constants":

@@ -73,13 +73,13 @@ class Pickle:
     frames: list[int] = field(default_factory=list)  # where each FRAME instruction starts
 
 
-def load_inert(stream: IO[bytes], *, locate: bool = False) -> Pickle:
+def load_inert(stream: IO[bytes], *, locate: bool = False, max_instructions: int | None = None) -> Pickle:
     """Read one pickle from a buffered, seekable stream, and leave the stream just after it.
 
     With `locate`, integers are `Located`. Damage, and anything beyond the limits, raises `Unreadable`.
     """
     try:
-        return _Machine(stream, locate).run()
+        return _Machine(stream, locate).run(max_instructions or limits.MAX_INSTRUCTIONS)
     except Unreadable:
         raise
     except INFLATE_ERRORS as error:
@@ -113,9 +113,9 @@ class _Machine:
         self.result = Pickle()
         self.uncounted = stream.tell()  # bytes before the pickle, and those skipped within it
 
-    def run(self) -> Pickle:
+    def run(self, max_instructions: int) -> Pickle:
         read, actions = self.stream.read, self._actions()
-        for _ in range(limits.MAX_INSTRUCTIONS // _CHECK_INTERVAL):
+        for _ in range(max_instructions // _CHECK_INTERVAL):
             for _ in range(_CHECK_INTERVAL):
                 code = read(1)
                 if code == b".":
@@ -125,7 +125,7 @@ class _Machine:
                     return self.result
                 actions[code]()
             self._check_limits()
-        raise Unreadable(f"its pickle is over the limit of {limits.MAX_INSTRUCTIONS:,} instructions")
+        raise Unreadable(f"its pickle is over the limit of {max_instructions:,} instructions")
 
     def _check_limits(self) -> None:
         limits.require_tensor_count(len(self.result.persistent))
@@ -188,12 +188,15 @@ class _Machine:
         }
         with_argument: dict[str, Callable[[Any], object]] = {
             **dict.fromkeys(_SCALARS + _INTEGERS, push),
-            **dict.fromkeys(("BINPUT", "LONG_BINPUT", "PUT"), lambda at: memo.__setitem__(at, stack[-1])),
+            **dict.fromkeys(("BINPUT", "PUT"), lambda at: memo.__setitem__(at, stack[-1])),
             **dict.fromkeys(("BINGET", "LONG_BINGET", "GET"), lambda at: push(self._reuse(memo[at]))),
             **dict.fromkeys(("EXT1", "EXT2", "EXT4"), lambda code: push(Global(f"extension {code}"))),
             "PERSID": self._persistent,
         }
         actions |= {name: self._decoding(name, action) for name, action in with_argument.items()}
+        # Every third instruction that torch writes is this one, so it earns a shorter path.
+        read, from_bytes = self.stream.read, int.from_bytes
+        actions["LONG_BINPUT"] = lambda: memo.__setitem__(from_bytes(read(4), "little"), stack[-1])
         return {_OPCODES[name].code.encode("latin-1"): action for name, action in actions.items()}
 
     def _decoding(self, name: str, action: Callable[[Any], object]) -> Callable[[], object]:
@@ -217,7 +220,7 @@ class _Machine:
         return locate if self.locate and name in _INTEGERS else lambda: action(decode(stream))
 
     def _line(self) -> bytes:
-        line = self.stream.readline(limits.MAX_DEFLATED_PICKLE_BYTES)
+        line = self.stream.readline(limits.MAX_PICKLE_BYTES + 1)
         self._check_size()
         if not line.endswith(b"\n"):
             raise ValueError("unfinished line")

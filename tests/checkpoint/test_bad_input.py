@@ -125,7 +125,7 @@ def test_pickles_that_would_exhaust_the_standard_unpickler(tmp_path, body):
         ("MAX_TENSORS", "50 tensors"),
         ("MAX_PICKLE_BYTES", "50 bytes"),
         ("MAX_INSTRUCTIONS", "50 instructions"),
-        ("MAX_DEFLATED_PICKLE_BYTES", "compressed pickle is over the limit of 50 bytes"),
+        ("MAX_STACK", "50 unfinished objects"),
     ],
 )
 def test_each_limit_is_enforced(tmp_path, monkeypatch, limit, cause):
@@ -134,6 +134,20 @@ def test_each_limit_is_enforced(tmp_path, monkeypatch, limit, cause):
     assert memleak.inspect_checkpoint(path).ok
     monkeypatch.setattr(limits, limit, 50)
     assert cause in refusal(path)
+
+
+def test_long_pickle_passes_only_if_it_is_mostly_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PICKLE_BYTES", 500_000)
+    monkeypatch.setattr(limits, "MAX_INSTRUCTIONS_AMONG_ARRAYS", 20_000)
+    torch.save(np.zeros(100_000), tmp_path / "array")
+    torch.save([None] * 800_000, tmp_path / "objects")
+    assert memleak.inspect_checkpoint(tmp_path / "array").ok
+    assert "20,000 instructions" in refusal(tmp_path / "objects")
+
+
+def test_small_file_cannot_inflate_to_a_huge_pickle(tmp_path):
+    path = write_zip(tmp_path / "bomb", {"data.pkl": b"N0" * 2**20 + b"N."}, zipfile.ZIP_DEFLATED)
+    assert "100-fold compression" in refusal(path)
 
 
 @pytest.mark.parametrize("protocol", range(6))

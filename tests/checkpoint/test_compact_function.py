@@ -122,6 +122,7 @@ def test_subclasses_sparse_and_quantised_tensors(tmp_path):
         "meta": torch.ones(100, device="meta")[:3],
     }
     small = memleak.compact(state)
+    assert not torch._utils._sparse_tensors_to_validate
     assert wasted(small, tmp_path) == 0
     assert [type(value) for value in small.values()] == [type(value) for value in state.values()]
     for read in (
