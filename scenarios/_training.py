@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 Steps = Iterator[None]
-STEPS = 32  # the shortest run that can pass
+# The shortest run that can pass. It is too short for ranks: the heaps of gloo's threads settle later.
+STEPS = 32
 BATCH = 8
 
 

@@ -23,13 +23,13 @@ def _train(device: torch.device, width: int, *, keep_outputs: bool) -> Steps:
         yield
 
 
-@memleak.scenario(steps=STEPS, ranks=2, expect=["growth"])
+@memleak.scenario(steps=4 * STEPS, ranks=2, expect=["growth"])
 def faulty(device: torch.device, width: int = WIDTH) -> Steps:
     """Rank 1 collects its predictions, as the one rank that logs often does."""
     yield from _train(device, width, keep_outputs=dist.get_rank() == 1)
 
 
-@memleak.scenario(steps=STEPS, ranks=2)
+@memleak.scenario(ranks=2)
 def fixed(device: torch.device, width: int = WIDTH) -> Steps:
     """The gradient buckets and the collectives settle, and nothing grows."""
     yield from _train(device, width, keep_outputs=False)

@@ -38,7 +38,7 @@ def faulty(device: torch.device, width: int = WIDTH) -> Steps:
     yield from _train(device, width, keep_weights=True)
 
 
-@memleak.scenario(steps=STEPS, ranks=2)
+@memleak.scenario(ranks=2)
 def fixed(device: torch.device, width: int = WIDTH) -> Steps:
     """Only the latest copy is kept. FSDP2's own gathers and releases leave nothing behind."""
     yield from _train(device, width, keep_weights=False)

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import memleak
 
-from ._training import STEPS, Steps, batch, loss_of, mlp, save_schedule
+from ._training import Steps, batch, loss_of, mlp, save_schedule
 
 WIDTH = 256
 DEPTH = 4
@@ -32,13 +32,13 @@ def _train(device: torch.device, folder: Path, width: int, *, compact: bool) -> 
         yield
 
 
-@memleak.scenario(steps=STEPS, ranks=2, expect=["checkpoint_bloat"])
+@memleak.scenario(ranks=2, expect=["checkpoint_bloat"])
 def faulty(device: torch.device, tmp_path: Path, width: int = WIDTH) -> Steps:
     """One layer's state dict is saved as it is."""
     yield from _train(device, tmp_path, width, compact=False)
 
 
-@memleak.scenario(steps=STEPS, ranks=2)
+@memleak.scenario(ranks=2)
 def fixed(device: torch.device, tmp_path: Path, width: int = WIDTH) -> Steps:
     """It goes through `memleak.compact` first."""
     yield from _train(device, tmp_path, width, compact=True)

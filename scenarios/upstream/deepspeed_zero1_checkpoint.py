@@ -8,7 +8,7 @@ import torch.distributed as dist
 import memleak
 from memleak.kernels.zero1 import save_shards
 
-from .._training import STEPS, Steps, batch, loss_of, mlp, save_schedule
+from .._training import Steps, batch, loss_of, mlp, save_schedule
 from ..zero1_checkpoint import DEPTH, SHARDS, WIDTH
 from ._deepspeed import config, import_deepspeed, start_engine
 
@@ -29,11 +29,11 @@ def _train(device: torch.device, folder: Path, width: int, *, clone: bool) -> St
         yield
 
 
-@memleak.scenario(steps=STEPS, ranks=2, requires=REQUIRES, expect=["checkpoint_bloat"])
+@memleak.scenario(ranks=2, requires=REQUIRES, expect=["checkpoint_bloat"])
 def faulty(device: torch.device, tmp_path: Path, width: int = WIDTH) -> Steps:
     yield from _train(device, tmp_path, width, clone=False)
 
 
-@memleak.scenario(steps=STEPS, ranks=2, requires=REQUIRES)
+@memleak.scenario(ranks=2, requires=REQUIRES)
 def fixed(device: torch.device, tmp_path: Path, width: int = WIDTH) -> Steps:
     yield from _train(device, tmp_path, width, clone=True)

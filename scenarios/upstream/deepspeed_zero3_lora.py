@@ -45,6 +45,6 @@ def faulty(device: torch.device, width: int = WIDTH) -> Steps:
     yield from _fine_tune(device, width)
 
 
-@memleak.scenario(steps=STEPS, ranks=2, requires=["deepspeed>=0.9.2"])
+@memleak.scenario(ranks=2, requires=["deepspeed>=0.9.2"])
 def fixed(device: torch.device, width: int = WIDTH) -> Steps:
     yield from _fine_tune(device, width)

@@ -1,0 +1,107 @@
+"""Install the released libraries under .envs/, and run memleak there.
+
+One virtual environment has torch, memleak and today's releases. Each older DeepSpeed has a folder of its
+own that goes ahead of it on the import path, so torch is installed once and not five times.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVS = ROOT / ".envs"
+REPORTS = ROOT / "reports" / "upstream"
+PYTHON = ENVS / "today" / "bin" / "python"
+CONSTRAINTS = ROOT / os.environ.get("CONSTRAINTS", "constraints.txt")
+
+TODAY = [
+    "accelerate==1.16.0",
+    "bitsandbytes==0.50.2",
+    "deepspeed==0.20.3",
+    "lightning==2.6.6",
+    "peft==0.22.0",
+    "transformers==5.27.1",
+]
+OLDER = {
+    "deepspeed-0.9.1": ["deepspeed==0.9.1", "pydantic<2"],
+    "deepspeed-0.9.2": ["deepspeed==0.9.2", "pydantic<2"],
+    "deepspeed-0.15.4": ["deepspeed==0.15.4"],
+    "deepspeed-0.16.0": ["deepspeed==0.16.0"],
+}
+
+
+class NotShown(Exception):
+    """A claim does not hold, or could not be put to the test."""
+
+
+@dataclass(frozen=True)
+class Run:
+    exit_code: int
+    results: list[dict]
+
+
+def _torch_requirement() -> str:
+    """Name the pinned torch outright, so that no library's range makes pip look at another build."""
+    pin = re.search(r"^torch\s*[=<>~!][^#\n]*", CONSTRAINTS.read_text(), re.MULTILINE)
+    return pin.group().strip() if pin else "torch"
+
+
+def _is_current(stamp: Path, recipe: list[str]) -> bool:
+    return stamp.is_file() and stamp.read_text() == repr(recipe)
+
+
+def _install(folder: Path, arguments: list[str], stamp: Path, recipe: list[str]) -> None:
+    """Run pip, and leave the stamp only if it succeeds, so that a broken install is made again."""
+    print(f"Installing into {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--use-pep517", "--constraint", CONSTRAINTS]
+    if subprocess.run([*pip, *arguments]).returncode:
+        raise NotShown(f"pip could not install into {folder.relative_to(ROOT)}.")
+    stamp.write_text(repr(recipe))
+
+
+def prepare_today() -> None:
+    folder, torch = ENVS / "today", _torch_requirement()
+    stamp, recipe = folder / ".libraries", [sys.version, str(ROOT), CONSTRAINTS.read_text(), *TODAY]
+    if not _is_current(stamp, recipe):
+        if subprocess.run([sys.executable, "-m", "venv", "--clear", folder]).returncode:
+            raise NotShown(f"{folder.relative_to(ROOT)} could not be created.")
+        _install(folder, [torch, *TODAY], stamp, recipe)
+    stamp, recipe = folder / ".memleak", [(ROOT / "pyproject.toml").read_text()]
+    if not _is_current(stamp, recipe):
+        _install(folder, [torch, "--editable", str(ROOT)], stamp, recipe)
+
+
+def _prepare_older(release: str) -> Path:
+    folder = ENVS / release / "site-packages"  # by that name, memleak knows it is not the user's code
+    stamp, recipe = folder / ".libraries", [sys.version, *OLDER[release]]
+    if not _is_current(stamp, recipe):
+        shutil.rmtree(folder, ignore_errors=True)
+        _install(folder, ["--no-deps", "--target", str(folder), *OLDER[release]], stamp, recipe)
+    return folder
+
+
+def memleak(label: str, command: str, *arguments: str, release: str | None = None) -> Run:
+    """Run one memleak command, and keep its JSON and its output in reports/upstream/ under `label`."""
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    if release:
+        variables["PYTHONPATH"] = str(_prepare_older(release))
+    REPORTS.mkdir(parents=True, exist_ok=True)
+    report, log = REPORTS / f"{label}.json", REPORTS / f"{label}.log"
+    report.unlink(missing_ok=True)
+    print(f"[{release or 'today'}] memleak {command} {' '.join(arguments)}", file=sys.stderr, flush=True)
+    with log.open("w") as output:
+        finished = subprocess.run(
+            [PYTHON, "-m", "memleak", command, "--json", report, *arguments],
+            cwd=ROOT,
+            env=variables,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    if finished.returncode not in (0, 1) or not report.is_file():
+        raise NotShown(f"memleak exited with {finished.returncode}. See {log.relative_to(ROOT)}.")
+    return Run(finished.returncode, json.loads(report.read_text())["results"])
