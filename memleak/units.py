@@ -37,6 +37,8 @@ def parse_share(value: object) -> float:
 
 def format_bytes(size: float) -> str:
     """Write a size for a person, such as `512 B`, `4 KiB` or `11.72 KiB`."""
+    if not math.isfinite(size):
+        return str(size)
     unit = "B"
     for larger in ("KiB", "MiB", "GiB", "TiB"):
         if abs(size) < 1024:
@@ -48,11 +50,9 @@ def format_bytes(size: float) -> str:
 def format_exact_bytes(size: float) -> str:
     """As `format_bytes`, with the exact count added where rounding would hide it."""
     short = format_bytes(size)
-    return (
-        short
-        if abs(size) < 1024 or parse_size(short.lstrip("-")) == abs(size)
-        else f"{short} ({size:,.0f} B)"
-    )
+    if not 1024 <= abs(size) < math.inf or parse_size(short.lstrip("-")) == abs(size):
+        return short
+    return f"{short} ({size:,.0f} B)"
 
 
 def format_metric(name: str, value: float) -> str:

@@ -34,7 +34,7 @@ RULES = {
     "pinned": Rule("growth", "tensor", "Pinned host memory"),
     "collected": Rule("cycle", "tensor", "Tensor memory in reference cycles on {device}", must_settle=False),
     # A logged number takes 32 bytes, and a few of those a step are ordinary. A kept function takes 160.
-    "python": Rule("growth", "python", "Memory in Python objects", allowance=160, slack=2 * KIB),
+    "python": Rule("growth", "python", "Memory in Python objects", allowance=128, slack=KIB),
     # One autograd node takes about 500 bytes. malloc's own caches move the total by a few KiB.
     "native": Rule("growth", "native", "The native heap", 256, 16 * KIB, NATIVE_PATIENCE),
     "shared": Rule("growth", "native", "Shared memory"),

@@ -14,11 +14,7 @@ PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_b
 
 
 def exactly(metric: str, value: float) -> str:
-    return (
-        format_exact_bytes(value)
-        if metric.endswith("_bytes") and math.isfinite(value)
-        else format_metric(metric, value)
-    )
+    return format_exact_bytes(value) if metric.endswith("_bytes") else format_metric(metric, value)
 
 
 def limit_findings(

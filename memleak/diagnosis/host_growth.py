@@ -16,6 +16,7 @@ from memleak.diagnosis.hints import DETACH
 from memleak.diagnosis.sites import Place, Places
 from memleak.diagnosis.walk import Walk, find_roots
 from memleak.diagnosis.weights import add_growing_holders, weigh
+from memleak.results import COUNTED_RESOURCES
 from memleak.stacks import Stack, is_harness_file, is_user_file, stack_of
 from memleak.tensors import is_node_type
 
@@ -37,7 +38,8 @@ def investigate_host(
     """`read` returns the counter that grows."""
     evidence = Evidence()
     is_heap = suspect.name in ("python", "native")
-    wanted = int(min(256, max(16, 2 * suspect.trend.gap)))
+    is_counted = suspect.rule.resource in COUNTED_RESOURCES
+    wanted = int(min(128, max(16, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
     before = weigh(workload)
     if is_heap:
         steps, gained = yield from _python_allocations(wanted, collect)
@@ -53,7 +55,9 @@ def investigate_host(
         evidence.hint = _HINTS[suspect.name]
     elif nodes > 0 and through_graph:
         evidence.resource, evidence.hint = "graph", DETACH
-        steps, gained = yield from _graph_lines(wanted, workload, suspect.trend.per_step)
+        steps, gained = yield from _graph_lines(
+            min(wanted, 4 + 16 * steps // nodes), workload, suspect.trend.per_step
+        )
     elif _is_python(suspect, sum(gained.values()) / max(1, steps)):
         evidence.resource = "python"
     else:

@@ -32,7 +32,7 @@ _BUILT_IN_SLOTS = (
     "tb_next",
     "cell_contents",
 )
-_FEW = 8  # a dict or tuple of up to this many items is a record, so its key is worth naming
+_FEW = 16  # a dict or tuple of up to this many items is a record, so its key is worth naming
 _MAX_SEGMENTS = 10
 
 
@@ -111,25 +111,26 @@ def _label(owner: Any, target: Any) -> str:
 def _without_plumbing(things: Sequence[Any]) -> tuple[list[Any], list[str]]:
     """Label each reference, and leave out the dictionaries and cells that only carry a name."""
     kept, labels = [things[0]], list[str]()
-    index = 1
-    while index < len(things):
-        owner, target = kept[-1], things[index]
-        following = things[index + 1] if index + 1 < len(things) else None
-        if is_node_type(type(owner)) and is_node_type(type(target)):
-            label = "next"  # spares a look at each of thousands of nodes
+    for target in things[1:]:
+        carrier = kept[-1]
+        if labels and type(carrier) is types.CellType:
+            kept[-1], labels[-1] = target, _label(kept[-2], target)
+        elif labels and _is_namespace(kept[-2], labels[-1], carrier):
+            name = next((key for key, value in list(carrier.items()) if value is target), "?")
+            kept[-1], labels[-1] = target, f".{name}"
         else:
-            label = _label(owner, target)
-        if following is not None and type(target) in (dict, OrderedDict):
-            is_class = issubclass(type(owner), type)
-            if label in _MODULE_TABLES or target is _instance_dict(owner) or is_class:
-                name = next((key for key, value in list(target.items()) if value is following), "?")
-                label, target, index = f".{name}", following, index + 1
-        elif following is not None and type(target) is types.CellType:
-            label, target, index = _label(owner, following), following, index + 1
-        kept.append(target)
-        labels.append(label)
-        index += 1
+            # Thousands of chained nodes are not worth a look each.
+            is_chain = is_node_type(type(carrier)) and is_node_type(type(target))
+            labels.append("next" if is_chain else _label(carrier, target))
+            kept.append(target)
     return kept, labels
+
+
+def _is_namespace(owner: Any, label: str, table: Any) -> bool:
+    if type(table) not in (dict, OrderedDict):
+        return False
+    is_class_body = issubclass(type(owner), type) and not label
+    return label in _MODULE_TABLES or is_class_body or table is _instance_dict(owner)
 
 
 def _capacity(thing: Any) -> tuple[int, int | None] | None:
@@ -141,11 +142,6 @@ def _capacity(thing: Any) -> tuple[int, int | None] | None:
     if length is None:
         return None
     return length, deque.maxlen.__get__(thing) if issubclass(type(thing), deque) else None  # type: ignore[attr-defined]
-
-
-def _counted(thing: Any, items: int, most: int | None) -> str:
-    kind = "lru_cache" if type(thing) is LRU_CACHE else type(thing).__name__
-    return f" ({kind}, {items:,} item{'s' * (items != 1)}{'' if most is None else f' of {most:,}'})"
 
 
 def _chain_length(node: Any) -> int:
@@ -206,7 +202,9 @@ class PathWriter:
         items, most = capacity
         if most is not None and items < most and path.bound is None:
             path.bound = Bound(_joined(segments), items, most)
-        segments[-1] += _counted(thing, items, most)
+        kind = "lru_cache" if type(thing) is LRU_CACHE else type(thing).__name__
+        count = f"{items:,} item{'s' * (items != 1)}{'' if most is None else f' of {most:,}'}"
+        segments[-1] += f" ({count})" if segments[-1] == kind else f" ({kind}, {count})"
         return items
 
 

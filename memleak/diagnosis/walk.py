@@ -51,16 +51,14 @@ def locals_of(frame: types.FrameType) -> list[Root]:
 def named_links(thing: Any) -> list[Root]:
     """Return the references that need a name of their own, or that the collector does not report."""
     kind = type(thing)
-    if kind is types.FunctionType:  # without its globals, which are roots
+    if kind is types.FunctionType:
+        # Its globals are roots, and reading its __dict__ would create one.
+        shared = (id(thing.__globals__), id(thing.__builtins__))
+        tables = [part for part in gc.get_referents(thing) if type(part) is dict and id(part) not in shared]
         return [
             *((f" closure {name}", content) for name, content in closure_of(thing)),
             (".__defaults__", thing.__defaults__),
-            (".__kwdefaults__", thing.__kwdefaults__),
-            *(
-                ("", part)
-                for part in gc.get_referents(thing)
-                if type(part) is dict and part is thing.__dict__
-            ),
+            *(("", table) for table in tables),
         ]
     if kind is types.FrameType:
         is_harness = is_harness_file(thing.f_code.co_filename)

@@ -78,17 +78,21 @@ def add_growing_holders(
             child = max(children[id(visit)], key=gain, default=None)
             if child is None or gain(child) < _DOMINANT * gain(visit) or is_node_type(type(visit.thing)):
                 break
-            if _key(child) not in before.below and (length_of(visit.thing) or 0) > 8:
+            if _key(child) not in before.below and (length_of(visit.thing) or 0) > 16:
                 break
             visit = child
         return visit
 
-    roots = sorted(children[id(None)], key=gain, reverse=True)[:3]
+    # Leaked threads each bring a stack of library frames, which says nothing about who started them.
+    named = (
+        root for root in children[id(None)] if not root.name.startswith(("_bootstrap", "run()", "wait()"))
+    )
+    roots = sorted(named, key=gain, reverse=True)[:3]
     writer, paths = PathWriter(), []
     for root in roots:
         if gain(root) >= max(least, 0.2 * gain(roots[0])):
             paths.append(writer.write(root.name, [link.thing for link in descend(root).path()]))
-    evidence.retainers = [path.text for path in paths]
+    evidence.retainers = list(dict.fromkeys(path.text for path in paths))
     if paths:
         evidence.hint = hint_for(paths[0], walk.visits)
         evidence.bound = paths[0].bound if all(path.bound for path in paths) else None

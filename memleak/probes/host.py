@@ -21,10 +21,10 @@ class HostProbe:
     def __init__(self) -> None:
         process = self._process = psutil.Process()
         self._shared = (b"0", 0)
-        self.readers: dict[str, Callable[[], int]] = {"python": python_heap_reader()}
+        self.heaps: dict[str, Callable[[], int]] = {"python": python_heap_reader()}
         if native := native_heap_reader():
-            self.readers["native"] = native
-        self.readers |= {
+            self.heaps["native"] = native
+        self.readers: dict[str, Callable[[], int]] = {
             "rss": lambda: process.memory_info().rss,
             "fd": getattr(process, "num_fds", None) or getattr(process, "num_handles"),  # noqa: B009
             "thread": process.num_threads,
@@ -34,6 +34,7 @@ class HostProbe:
             self.readers["shared"] = self._shared_bytes
 
     def read(self) -> dict[str, int]:
+        """Return all but the heaps, which this very call would disturb."""
         counters = {name: read() for name, read in self.readers.items()}
         if (pinned := pinned_bytes()) is not None:
             counters["pinned"] = pinned

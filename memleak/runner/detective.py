@@ -90,7 +90,7 @@ class Detective:
         if can_step and suspect.name == "collected":
             return investigate_cycle(sampler.tracks[suspect.device].probe, places, gap, sampler.collect)
         if can_step and suspect.name in _HOST_SERIES:
-            read = sampler.host.readers.get(suspect.key[0], sampler.host.readers[suspect.name])
+            read = sampler.host.readers.get(suspect.name) or [*sampler.host.heaps.values()][-1]
             return investigate_host(suspect, read, places, self.workload, sampler.collect)
         return None
 

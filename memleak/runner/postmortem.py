@@ -26,6 +26,7 @@ class Ending:
     output: str
     cause: str | None = None  # set when the supervisor ended it
     is_hang: bool = False
+    vanished: Sequence[int] = ()  # ranks that exited by themselves, without an answer
 
 
 def _read(path: Path) -> str:
@@ -69,8 +70,8 @@ def _culprits(job: Job, boards: Sequence[Board], answers: Sequence[Any], ending:
         return died
     if ending.is_hang:
         return [rank for rank in silent if not is_waiting(_frames(_read(job.file("stack", rank))))]
-    if ending.cause is None and silent:
-        return silent
+    if ending.vanished or (ending.cause is None and silent):
+        return list(ending.vanished or silent)
     failed = [rank for rank in job.ranks if answers[rank] is not None and answers[rank].verdict == "error"]
     return [min(failed, key=lambda rank: boards[rank].ended_at)] if failed else []
 
@@ -112,7 +113,8 @@ def _describe_exit(code: int) -> str:
 
 
 def _result_of_dead(job: Job, rank: int, board: Board, ending: Ending) -> Result:
-    cause = ending.cause or _describe_exit(int(_read(job.file("exit", rank)) or ending.exit_code or 0))
+    cause = None if rank in ending.vanished else ending.cause
+    cause = cause or _describe_exit(int(_read(job.file("exit", rank)) or ending.exit_code or 0))
     provisional: Result | None = _load(job.file("provisional", rank))
     step = board.step
     if provisional is not None and provisional.verdict == "fail":

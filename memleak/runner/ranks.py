@@ -3,7 +3,6 @@
 import functools
 import os
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from memleak.errors import UsageError
-from memleak.results import Result
 from memleak.runner.jobs import Job
 
 LOOPBACK = "127.0.0.1"
@@ -24,6 +22,12 @@ def keep_to_loopback() -> None:
         os.environ.setdefault(variable, interface or "")
 
 
+def quiet_flight_recorder() -> None:
+    """torch logs each collective into a ring of 2,000 entries, which looks like a native leak until it is full."""
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
+
+
 def launch(job: Job, entry: Callable[[Job], None]) -> None:
     """Fork the ranks, which saves each of them torch's import. Note the exit code of any that dies."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
@@ -31,6 +35,7 @@ def launch(job: Job, entry: Callable[[Job], None]) -> None:
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     keep_to_loopback()
+    quiet_flight_recorder()
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # it would listen on every interface
     config = LaunchConfig(
         min_nodes=1,
@@ -78,13 +83,3 @@ def join(job: Job, rank: int, device: str) -> str:
 
     dist.init_process_group = initialise_once
     return device
-
-
-def wait_for_the_others(job: Job, answer: object) -> None:
-    """A rank that left at once would break collectives that the others are still finishing."""
-    deadline = time.monotonic() + 2
-    is_error = isinstance(answer, Result) and answer.verdict == "error"
-    while not is_error and time.monotonic() < deadline:
-        if all(job.file("answer", rank).exists() for rank in job.ranks):
-            return
-        time.sleep(0.01)

@@ -1,9 +1,9 @@
 """Reads the probes between steps, and keeps the series and the metrics."""
 
-import contextlib
 import math
 import random
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable
 from pathlib import Path
 
 from memleak.probes import devices
@@ -15,7 +15,6 @@ from memleak.runner.buffer import Buffer
 from memleak.runner.saves import SaveWatcher
 
 _COUNTS = ("blocks", "fd", "thread", "process", "retries", "ooms")
-_HEAPS = ("python", "native")
 _SLOW_SAMPLES_PER_RUN = (
     24  # the interval is this share of the steps so far, so their cost grows as log(steps)
 )
@@ -67,11 +66,12 @@ class Sampler:
         self.step = -warmup
         self.recorded: dict[str, float] = {}
         self.host = HostProbe()
-        self.latest: dict[str, int] = {}  # the host's counters at the last slow sample
         self._reset_gpu_peaks = reset_gpu_peaks
         self._saves = SaveWatcher(folder) if folder else None
         self._buffers: dict[tuple[str, str], Buffer] = {}
-        self._own_heap = dict.fromkeys(_HEAPS, 0)
+        self._own_heaps, self._heaps_before, self._heaps_after = (
+            array("q", [0] * len(self.host.heaps)) for _ in range(3)
+        )
         self._jitter = random.Random(0)
         self._next_slow = 0
         self.tracks: dict[str, Track] = {}
@@ -111,42 +111,45 @@ class Sampler:
         """Collect garbage, and read every counter that costs too much for each step."""
         if not self._buffers:
             self.collector.freeze_survivors()
-        self.collect()
-        self.latest = self.host.read()
-        with self.housekeeping(self.latest):
-            readings = {
-                (name, "host"): value - self._own_heap.get(name, 0) for name, value in self.latest.items()
-            }
-            if skip_native:
-                readings.pop(("native", "host"), None)
-            for probe in devices.probes_in_use():
-                if self._follow(probe, is_late=True):
-                    self.collector.probes.append(probe)
-            for device, track in self.tracks.items():
-                readings["collected", device] = self.collector.collected[device]
-                readings |= {(name, device): value for name, value in track.probe.other_counters().items()}
-            if self._saves:
-                readings |= {("checkpoint", family): size for family, size in self._saves.read().items()}
-            for key, value in readings.items():
-                if key not in self._buffers:
-                    self._buffers[key] = Buffer(_SLOW_CAPACITY)
-                self._buffers[key].add(self.step, value)
-            del readings
+        self.keep_house(lambda: self._read_slow_counters(skip_native))
         # A fixed interval could beat against the workload's own period and show a slow climb.
         interval = 1 + self.step / _SLOW_SAMPLES_PER_RUN
         self._next_slow = self.step + max(1, round(interval * self._jitter.uniform(0.5, 1.5)))
 
-    @contextlib.contextmanager
-    def housekeeping(self, before: dict[str, int] | None = None) -> Iterator[None]:
-        """Keep the heap that the harness takes in here out of the workload's series."""
-        heaps = [name for name in _HEAPS if name in self.host.readers]
-        if before is None:
-            self.collect()
-            before = {name: self.host.readers[name]() for name in heaps}
-        yield
-        self.collector.collect()
-        for name in heaps:
-            self._own_heap[name] += self.host.readers[name]() - before[name]
+    def _read_slow_counters(self, skip_native: bool) -> None:
+        readings = {(name, "host"): value for name, value in self.host.read().items()}
+        for name, before, own in zip(self.host.heaps, self._heaps_before, self._own_heaps, strict=True):
+            if not (skip_native and name == "native"):
+                readings[name, "host"] = before - own
+        for probe in devices.probes_in_use():
+            if self._follow(probe, is_late=True):
+                self.collector.probes.append(probe)
+        for device, track in self.tracks.items():
+            readings["collected", device] = self.collector.collected[device]
+            readings |= {(name, device): value for name, value in track.probe.other_counters().items()}
+        if self._saves:
+            readings |= {("checkpoint", family): size for family, size in self._saves.read().items()}
+        for key, value in readings.items():
+            if key not in self._buffers:
+                self._buffers[key] = Buffer(_SLOW_CAPACITY)
+            self._buffers[key].add(self.step, value)
+
+    def keep_house(self, work: Callable[[], None]) -> None:
+        """Do the harness's own work, and keep the heap that it takes out of the workload's series.
+
+        Both readings are taken in the same way and into arrays, since one stray object would add up.
+        """
+        self.collect()
+        self._read_heaps(self._heaps_before)
+        work()
+        self.collect()
+        self._read_heaps(self._heaps_after)
+        for index, after in enumerate(self._heaps_after):
+            self._own_heaps[index] += after - self._heaps_before[index]
+
+    def _read_heaps(self, into: "array[int]") -> None:
+        for index, read in enumerate(self.host.heaps.values()):
+            into[index] = read()
 
     def series(self, first: str) -> list[Series]:
         """Return every series, with the tensor bytes of device `first` in front."""

@@ -117,7 +117,7 @@ class Session:
             self._paused(lambda: self._conclude(None, can_step=not self.plan.is_watching))
             self._next_vote = self._taken
         elif self._conclusion is None and sampler.step >= self._next_review and not detective.is_busy:
-            self._paused(self._review)
+            self._paused(lambda: sampler.keep_house(self._review))
             if self.plan.agree is None:
                 self._next_vote = self._taken
         if self.plan.is_watching:
@@ -143,23 +143,21 @@ class Session:
             is_hidden = detective.tracing_grows_heap or bool(self._peaks and self._peaks.tracing_grows_heap)
             sampler.sample_slowly(skip_native=is_hidden)
             if detective.is_census_due:
-                with sampler.housekeeping():
-                    detective.take_census()
+                sampler.keep_house(detective.take_census)
 
     def _review(self) -> None:
         step, detective = self.sampler.step, self._detective
         self._reviewed_at = step
         while self._next_review <= step:
             self._next_review *= 2
-        with self.sampler.housekeeping():
-            self._suspects, self._notes = find_suspects(
-                self.sampler.series("cpu"), self._settings.tolerate, final=False
-            )
-            detective.follow(self._suspects)
-            due = [suspect for suspect in self._suspects if suspect.is_growing and self._is_due(suspect)]
-            if any(map(self._is_ripe, due)):
-                self._announce(self._draw_conclusion(None))
-            detective.examine(due, can_step=True)
+        self._suspects, self._notes = find_suspects(
+            self.sampler.series("cpu"), self._settings.tolerate, final=False
+        )
+        detective.follow(self._suspects)
+        due = [suspect for suspect in self._suspects if suspect.is_growing and self._is_due(suspect)]
+        if any(map(self._is_ripe, due)):
+            self._announce(self._draw_conclusion(None))
+        detective.examine(due, can_step=True)
         self._is_settled = not detective.is_busy and self._settles()
 
     def _is_ripe(self, suspect: Suspect) -> bool:

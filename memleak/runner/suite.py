@@ -13,7 +13,7 @@ from memleak.errors import UsageError
 from memleak.results import Result
 from memleak.runner.jobs import Job
 from memleak.runner.supervisor import Supervisor
-from memleak.runner.targets import Source, sources_of
+from memleak.runner.targets import Source, is_plainly_unmarked, sources_of
 from memleak.settings import Settings
 from memleak.workload import Mark
 
@@ -44,7 +44,10 @@ def find_workloads(
     for target, sources in by_target.items():
         selected: list[Workload | Result] = []
         for source in sources:
-            (answer,) = supervisor.run(Job(supervisor.new_folder(), source, settings))
+            if source.function and is_plainly_unmarked(source) and settings.device in ("auto", "cpu"):
+                answer = {source.function: Mark()}  # which spares the user's file a second import
+            else:
+                (answer,) = supervisor.run(Job(supervisor.new_folder(), source, settings))
             if supervisor.was_interrupted:
                 raise KeyboardInterrupt
             if isinstance(answer, Result):

@@ -1,6 +1,7 @@
 """Runs jobs in worker processes, and gets a result out of each however it ends. It never imports torch."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import pickle
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ _POLL_SECONDS = 0.05
 _OUTPUT_TAIL = 4000
 _DIAGNOSIS_SECONDS = 300  # memleak's own pauses do not count against --timeout
 _LAST_BYTES = 128 * 1024**2
-_RANK_GRACE_SECONDS = 10  # for the others to report after one rank has failed
+_RANK_GRACE_SECONDS = 5  # for the others to report after one rank has failed
 # The working folder stays off the path until torch is imported, or a user's random.py would shadow Python's.
 _BOOT = (
     "import sys; sys.path[:] = [p for p in sys.path if p]; sys.path.append(sys.argv.pop(1)); "
@@ -136,6 +137,7 @@ class Supervisor:
 
     def _await_end(self, job: Job, boards: list[Board]) -> Ending:
         beats, since, failed_at = None, time.monotonic(), None
+        vanished: list[int] = []
         while (answer := self._next_answer()) is None:
             now = time.monotonic()
             if self._on_progress:
@@ -147,10 +149,14 @@ class Supervisor:
             if now - since > (max(timeout, _DIAGNOSIS_SECONDS) if is_paused else timeout):
                 self._ask_for_stacks(job)
                 return self._kill(f"timed out after {timeout:g} s", is_hang=True)
-            if failed_at is None and job.has_ranks and any(board.ended_at for board in boards):
-                failed_at = now
+            if job.has_ranks:
+                if all(job.file("answer", rank).exists() for rank in job.ranks):
+                    return self._kill("was stopped")
+                vanished += [rank for rank in _vanished_ranks(job) if rank not in vanished]
+                if failed_at is None and (vanished or any(board.ended_at for board in boards)):
+                    failed_at = now
             if failed_at is not None and not is_paused and now - max(failed_at, since) > _RANK_GRACE_SECONDS:
-                return self._kill("was stopped")
+                return dataclasses.replace(self._kill("was stopped"), vanished=vanished)
             if available_bytes() < _LAST_BYTES and self._resident_bytes() > 8 * _LAST_BYTES:
                 return self._kill("was stopped because it had nearly used up the machine's memory")
         if not answer:
@@ -183,3 +189,16 @@ class Supervisor:
             while self._next_answer() is None and time.monotonic() < deadline:
                 pass
         return Ending(None, self._tail(), cause, is_hang)
+
+
+def _vanished_ranks(job: Job) -> Iterator[int]:
+    """Yield the ranks that are gone without an answer. The launcher takes a plain exit for success."""
+    for rank in job.ranks:
+        try:
+            is_gone = psutil.Process(int(job.file("pid", rank).read_text())).status() == psutil.STATUS_ZOMBIE
+        except (OSError, ValueError):  # not started yet
+            continue
+        except psutil.NoSuchProcess:
+            is_gone = True
+        if is_gone and not job.file("answer", rank).exists():
+            yield rank

@@ -62,6 +62,17 @@ def sources_of(target: str) -> list[Source]:
     raise UsageError(f"Unknown target {place!r}: it is no built-in, file, folder or module. {advice}")
 
 
+def is_plainly_unmarked(source: Source) -> bool:
+    """Say whether the file's text alone shows that the function exists and has no decorator."""
+    try:
+        tree = ast.parse(Path(source.path or "").read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return False
+    mentions = [n for n in ast.walk(tree) if isinstance(n, ast.Name) and n.id == source.function]
+    found = [n for n in tree.body if isinstance(n, ast.FunctionDef) and n.name == source.function]
+    return len(found) == 1 and not found[0].decorator_list and not mentions
+
+
 def _is_importable(module: str) -> bool:
     top = module.partition(".")[0]
     try:

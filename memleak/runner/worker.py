@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,8 @@ def work_as_rank(job: Job) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    if job.has_ranks and os.getpid() == pid:
-        ranks.wait_for_the_others(job, answer)
+    while job.has_ranks and os.getpid() == pid and getattr(answer, "verdict", None) != "error":
+        time.sleep(1)  # leaving would break the others' last collectives, so the supervisor ends all ranks
     os._exit(0)  # threads and children that the workload left running must not hold it up
 
 
