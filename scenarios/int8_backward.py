@@ -20,6 +20,8 @@ LIMITS = {
 
 
 def _backward_passes(kind: type[Int8Linear], device: torch.device, width: int) -> Steps:
+    # On CPUs with half-precision units, oneDNN may repack the weight, which is not the layer's doing.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     weight = torch.randn(width, width)
     grad = batch(width, device).half()
     exact = (grad.cpu().float() @ weight).to(device)

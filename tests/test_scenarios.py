@@ -134,9 +134,10 @@ def test_reloaded_state_on_the_device(results, prefix, size):
         assert results[prefix + variant]["metrics"]["resident_bytes"] == 4 * size * FLOAT32 + expected
 
 
-def test_paged_state_starts_with_only_scales_and_codebooks_on_the_device(results):
-    state_bytes = 4 * 8 * math.ceil(10_001 / 256) + 2048
-    assert results["paged_before_loading"]["metrics"]["resident_bytes"] == 4 * 10_001 * FLOAT32 + state_bytes
+@pytest.mark.parametrize(("name", "size"), [("paged_large", 2**20), ("paged_small", 10_001)])
+def test_paged_state_starts_with_only_scales_and_codebooks_on_the_device(results, name, size):
+    state_bytes = 4 * 8 * math.ceil(size / 256) + 2048
+    assert results[name]["metrics"]["resident_bytes"] == 4 * size * FLOAT32 + state_bytes
 
 
 def test_training_resumes_exactly_with_the_state_on_the_host(results):

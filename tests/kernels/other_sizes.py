@@ -83,12 +83,21 @@ def train(optimizer):
     optimizer.step()
 
 
-@on_device
-def paged_before_loading(device):
-    optimizer = Adam8bit([nn.Parameter(torch.rand(10_001).to(device)) for _ in range(4)], paged=True)
+def paged_before_loading(device, size):
+    optimizer = Adam8bit([nn.Parameter(torch.rand(size).to(device)) for _ in range(4)], paged=True)
     train(optimizer)
     while True:
         yield
+
+
+@on_device
+def paged_large(device):
+    return paged_before_loading(device, 2**20)
+
+
+@on_device
+def paged_small(device):
+    return paged_before_loading(device, 10_001)
 
 
 @on_device
