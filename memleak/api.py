@@ -122,16 +122,21 @@ def measure(device: Device | None = None) -> Iterator[Usage]:
 
     Raises `CheckFailed` on leaving it if the device's counters were not measuring.
     """
-    wanted = load_settings().updated(device=device).device
-    resolved = devices.resolve(wanted)
+    with measuring(load_settings().updated(device=device).device) as usage:
+        yield usage
+    if blind_spot := devices.probe_for(usage.device).blind_spot():
+        raise CheckFailed(blind_spot)
+
+
+@contextlib.contextmanager
+def measuring(device: str) -> Iterator[Usage]:
+    resolved = devices.resolve(device)
     native_heap_reader()  # its trial allocation must not fall inside the block, should that run a check
     with devices.cpu_probe().listening(), contextlib.closing(Collector([])) as collector:
-        usage = Usage(resolved, is_auto=wanted == "auto")
+        usage = Usage(resolved, is_auto=device == "auto")
         try:
             yield usage
         finally:
             collector.collect()
             usage._final = usage._figures()
             usage._meters.clear()
-    if blind_spot := devices.probe_for(usage.device).blind_spot():
-        raise CheckFailed(blind_spot)

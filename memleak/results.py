@@ -91,6 +91,8 @@ class Result:
     warmup: int = 0
     probe: str | None = None  # what counted the tensor bytes: counting-allocator, python, sim or cuda
     threads: int | None = None
+    cpu_capability: str | None = None
+    counted: str | None = None  # what `watch` took for a step
     baseline: dict[str, float] = field(default_factory=dict)  # the metrics it was compared with
     tables: list[Table] = field(default_factory=list, repr=False)
     series: list[Series] = field(default_factory=list, repr=False)  # the judged device's tensor bytes first

@@ -1,6 +1,7 @@
 """Every setting, its default and its validation, whether it comes from a flag, a file or an argument."""
 
 import dataclasses
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -170,4 +171,11 @@ def load_settings(start: Path | None = None) -> Settings:
         settings = Settings().updated(**{key.replace("-", "_"): value for key, value in table.items()})
     except UsageError as error:
         raise UsageError(f"{path}, [tool.memleak]: {error}") from None
-    return dataclasses.replace(settings, baseline=str(path.parent / settings.baseline))
+    targets = [_from_project(target, path.parent) for target in settings.targets]
+    return dataclasses.replace(settings, targets=targets, baseline=str(path.parent / settings.baseline))
+
+
+def _from_project(target: str, root: Path) -> str:
+    """Paths in the configuration start at its folder, wherever memleak is run from."""
+    place, colon, function = target.partition(":")
+    return os.path.relpath(root / place) + colon + function if (root / place).exists() else target

@@ -17,6 +17,7 @@ _PROBES = os.path.join(_PACKAGE, "probes", "")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Snapshots come from other machines, so installed code is told by the shape of its path.
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]|[\\/]lib[\\/]python\d\.\d+t?[\\/]|\\Lib\\")
+_COLLECTIVES = re.compile(r"torch/(distributed|autograd|nn/parallel)/|memleak/runner/board")
 _LAUNCHERS = ("memleak", "pytest", "py.test", "torchrun")
 _workload_files: set[str] = set()
 
@@ -48,6 +49,10 @@ def is_user_file(file: str) -> bool:
         return file.startswith(("<stdin", "<ipython", "<python-input", "<doctest"))
     is_launcher = os.path.basename(file) in _LAUNCHERS
     return not (is_launcher or file.startswith(_STANDARD_LIBRARY) or _INSTALLED.search(file))
+
+
+def waits_for_other_ranks(innermost_file: str) -> bool:
+    return bool(_COLLECTIVES.search(innermost_file))
 
 
 def without_harness(stack: Stack) -> list[Frame]:

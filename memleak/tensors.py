@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 _BASE: Any = torch._C.TensorBase
 _FUNCTION_CONTEXT: Any = torch._C._FunctionBase
 _SPARSE_PARTS = {
@@ -19,12 +20,16 @@ _SPARSE_PARTS = {
 }
 
 
+def cached_by_type(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=8192)(function)
+
+
 def is_tensor(thing: object) -> bool:
     """`isinstance` would read `__class__`, which lazy proxies answer by importing or raising."""
     return issubclass(type(thing), torch.Tensor)
 
 
-@functools.lru_cache(maxsize=2048)
+@cached_by_type
 def is_node_type(kind: type) -> bool:
     return (
         issubclass(kind, _FUNCTION_CONTEXT)
@@ -56,7 +61,7 @@ def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
     return [(label, target) for label, target in links if target is not None]
 
 
-@functools.lru_cache(maxsize=2048)
+@cached_by_type
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 

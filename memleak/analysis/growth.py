@@ -14,6 +14,9 @@ PATIENCE = 1024
 # Native caches are larger: oneDNN alone keeps 1,024 kernels, one for each shape that it meets.
 NATIVE_PATIENCE = 4096
 SLOWING_PATIENCE = 8192
+FRAGMENTATION_HINT = (
+    "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer distinct shapes."
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ def find_suspects(
     series = {(one.name, one.device): _measured_part(one) for one in all_series}
     everything = [_suspect(series, key, 0, final) for key in series if key[0] in RULES]
     growing = [suspect for suspect in everything if suspect.is_growing]
-    suspects, notes = [], []
+    suspects, notes = list[Suspect](), list[str]()
     for suspect in everything:
         if suspect.trend.state == "flat":
             notes += _noise_note(suspect, series[suspect.name, suspect.device])

@@ -5,9 +5,10 @@ Noise, accumulation and evaluation phases come back down and leave the floor alo
 """
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations, pairwise
 from statistics import median
 from typing import Literal
 
@@ -134,7 +135,7 @@ class _Floor:
         is_even = max(rates) <= 2 * min(rates)
         if not is_clockwork and (total <= self.threshold or min(rates) * span <= self.threshold / 2):
             return None
-        rate = self.allowance + (total / span if is_even else median(rates))
+        rate = self.allowance + self._exact_rate(count, total / span if is_even else median(rates))
         keeps_pace = rates[-1] >= 0.85 * rates[0] or (
             rates[0] > 2 * rates[1] and rates[-1] >= 0.95 * rates[1]
         )
@@ -144,6 +145,13 @@ class _Floor:
         if self.length >= MIN_SLOWING_STEPS and self._gains_in_every_doubling():
             return Trend("growing", rate, gap, is_slowing=True, noise=self.noise)
         return None
+
+    def _exact_rate(self, count: int, estimate: float) -> float:
+        """A temporary that is alive at one end would skew the estimate. Most pairs of rises agree exactly."""
+        rises = self.rises[-count :: 1 + count // 24]
+        slopes = Counter(round(self._rates(pair)[0], 6) for pair in combinations(rises, 2))
+        slope, votes = slopes.most_common(1)[0]
+        return slope if votes >= slopes.total() / 4 and abs(slope - estimate) <= 0.1 * estimate else estimate
 
     def _gains_in_every_doubling(self) -> bool:
         """Logarithmic growth gains as much in each doubling of the run. A filling cache gains less."""

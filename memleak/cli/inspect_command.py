@@ -20,15 +20,17 @@ if TYPE_CHECKING:
 @click.option("--max-waste-share", metavar="PERCENT", help="Pass up to this share of waste.  [default: 10%]")
 @click.option("--max-waste-bytes", metavar="SIZE", help="Pass up to this much waste.  [default: 64KiB]")
 @click.option("--duplicates", is_flag=True, help="Hash the data to find the same content stored twice.")
+@click.option("--since", metavar="EARLIER", help="For a snapshot, show what grew since this one.")
 @with_outputs
 def command(
     paths: tuple[str, ...],
     max_waste_share: str | None,
     max_waste_bytes: str | None,
     duplicates: bool,
+    since: str | None,
     outputs: Outputs,
 ) -> None:
-    """Measure bloat in checkpoints, without loading them.
+    """Measure bloat in checkpoints, or summarise CUDA snapshots.
 
     Each PATH is a file or a folder. A checkpoint fails when its waste is over both thresholds.
     """
@@ -37,13 +39,13 @@ def command(
     from memleak.settings import load_settings
 
     settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
-    protect_from_reports(paths, outputs)
+    protect_from_reports((*paths, since) if since else paths, outputs)
     finder = DuplicateFinder() if duplicates else None
     seen: set[str] = set()
     results = []
     for path in map(Path, paths):
         try:
-            results += _inspect_path(path, settings, finder, seen)
+            results += _inspect_path(path, settings, finder, seen, Path(since) if since else None)
         except UsageError as error:
             results.append(unreadable_result(path, error))
     outputs.finish(results)
@@ -58,12 +60,19 @@ def protect_from_reports(paths: tuple[str, ...], outputs: Outputs) -> None:
 
 
 def _inspect_path(
-    path: Path, settings: "Settings", finder: "DuplicateFinder | None", seen: set[str]
+    path: Path, settings: "Settings", finder: "DuplicateFinder | None", seen: set[str], since: Path | None
 ) -> list["Result"]:
     """Choose by the kind of file. `seen` keeps a glob over shards from repeating their checkpoint."""
     from memleak.checkpoint.discovery import checkpoints_at
+    from memleak.checkpoint.formats import format_of
     from memleak.checkpoint.inspection import inspect_each
 
+    if path.is_file() and format_of(path) == "pickle" and not path.name.endswith(".metadata"):
+        from memleak.snapshots.summary import summarise
+
+        return summarise(path, since)
+    if since:
+        raise UsageError(f"--since compares CUDA allocator snapshots, and {path} is not one.")
     fresh = [found for found in checkpoints_at(path) if os.path.abspath(found.path) not in seen]
     seen.update(os.path.abspath(found.path) for found in fresh)
     return inspect_each(fresh, settings, finder)

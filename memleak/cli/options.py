@@ -42,6 +42,18 @@ def parse_pairs(option: str, items: tuple[str, ...]) -> dict[str, str]:
     return pairs
 
 
+def as_arguments(flags: dict[str, Any]) -> list[str]:
+    """Write flags as they would be typed."""
+    arguments = []
+    for name, value in flags.items():
+        option = "--limit" if name == "limits" else f"--{name.replace('_', '-')}"
+        if isinstance(value, dict):
+            value = tuple(f"{key}={item}" for key, item in value.items())
+        for item in value if isinstance(value, tuple) else () if value is None else (value,):
+            arguments += [option, str(item)]
+    return arguments
+
+
 def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add the options to a command, which receives them as `flags`, ready for `Settings.updated`."""
     names = [name for name in _OPTIONS if name not in without]

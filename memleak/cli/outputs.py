@@ -5,12 +5,15 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
 from memleak.errors import UsageError
 from memleak.files import require_writable
+
+if TYPE_CHECKING:
+    from memleak.results import Result
 
 _FORMATS = {
     "json": "JSON",
@@ -38,16 +41,27 @@ class Outputs:
             if path != "-":
                 require_writable(Path(path))
 
-    def finish(self, results: Sequence[Any], environment: dict[str, str] | None = None) -> NoReturn:
-        """Show and write the results, then exit with their code."""
+    def write(
+        self,
+        results: "Sequence[Result]",
+        environment: dict[str, str] | None = None,
+        terminal: TextIO | None = None,
+    ) -> int:
+        """Show and write the results, and return their exit code."""
         from memleak.environment import describe_environment
-        from memleak.render import terminal, write_reports
+        from memleak.render import write_reports
+        from memleak.render.terminal import show
         from memleak.results import Report, exit_code
 
         report = Report(describe_environment() if environment is None else environment, list(results))
-        terminal.show(report, sys.stderr if self.takes_stdout else sys.stdout)
-        write_reports(report, self.paths)
-        sys.exit(exit_code(report.results))
+        try:
+            show(report, terminal or (sys.stderr if self.takes_stdout else sys.stdout))
+        finally:  # a closed pipe must not cost the files
+            write_reports(report, self.paths)
+        return exit_code(report.results)
+
+    def finish(self, results: "Sequence[Result]", environment: dict[str, str] | None = None) -> NoReturn:
+        sys.exit(self.write(results, environment))
 
 
 def with_outputs(function: Callable[..., None]) -> Callable[..., None]:

@@ -31,9 +31,15 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
             "A kept exception holds its traceback, and so every local of its frames. Keep str(error) instead."
         )
     if LRU_CACHE in kinds:
-        return "functools' cache keeps every argument, self included, and every result. Cache per instance, or set maxsize."
+        return (
+            "functools' cache keeps every argument, self included, "
+            "and every result. Cache per instance, or set maxsize."
+        )
     if any(is_keyed_by_id(thing, known) for thing in things):
-        return "This table is keyed by id(), which differs for each new object or view. Remove entries after use, or key it weakly."
+        return (
+            "This table is keyed by id(), which differs for each new object or view. "
+            "Remove entries after use, or key it weakly."
+        )
     if any(map(is_node_type, kinds)):
         return DETACH
     if ".param_groups" in labels and any(issubclass(kind, torch.optim.Optimizer) for kind in kinds):
@@ -43,11 +49,17 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
     if hint := _slice_hint(things):
         return hint
     if any(map(is_array, things[:-1])):
-        return "An array from .numpy() shares its tensor's storage. Drop the arrays when done, or keep only a summary."
+        return (
+            "An array from .numpy() shares its tensor's storage. "
+            "Drop the arrays when done, or keep only a summary."
+        )
     if not count_grows and is_tensor(things[-1]):
         return "No tensors pile up, but this one keeps getting longer. Reset it, or cap its length."
     if "item" in path.text:
-        return "Nothing empties this collection. Clear it, bound it with deque(maxlen=...), or keep only a summary."
+        return (
+            "Nothing empties this collection. Clear it, "
+            "bound it with deque(maxlen=...), or keep only a summary."
+        )
     return None
 
 
@@ -58,7 +70,8 @@ def _slice_hint(things: list[Any]) -> str | None:
             size = torch.Tensor.numel(view) * torch.Tensor.element_size(view)  # type: ignore[arg-type]
         if 2 * size <= storage.nbytes() and len(things) > 1:
             return (
-                f"A slice of {format_bytes(size)} keeps its whole storage of {format_bytes(storage.nbytes())} "
+                f"A slice of {format_bytes(size)} keeps its whole "
+                f"storage of {format_bytes(storage.nbytes())} "
                 "alive. Keep slice.clone() instead."
             )
     return None
@@ -66,11 +79,17 @@ def _slice_hint(things: list[Any]) -> str | None:
 
 def hint_for_loop(loop: Path) -> str:
     if ".grad" in loop.labels:
-        return "backward(create_graph=True) ties a leaf to its own gradient. Use torch.autograd.grad(), or set .grad to None."
+        return (
+            "backward(create_graph=True) ties a leaf to its own gradient. "
+            "Use torch.autograd.grad(), or set .grad to None."
+        )
     for thing, label in zip(loop.things, loop.labels, strict=False):
         if issubclass(type(thing), torch.autograd.function.FunctionCtx):
             if label == "saved":
                 return "A custom Function saves a view of its own output. Save the output itself, or a clone."
             if label.startswith("."):
-                return f"ctx{label} leads back to the Function's own output. Use ctx.save_for_backward(), or keep a detached tensor."
+                return (
+                    f"ctx{label} leads back to the Function's own output. "
+                    "Use ctx.save_for_backward(), or keep a detached tensor."
+                )
     return "Break one link of the loop when the step ends, or make it a weakref."

@@ -1,4 +1,4 @@
-"""Writes a chain of references as a user would: `meter.total -> grad_fn (512 chained nodes) -> saved tensors`."""
+"""Writes a chain of references in a user's terms: `meter.total -> grad_fn (512 chained nodes)`."""
 
 import functools
 import gc
@@ -141,7 +141,7 @@ def _capacity(thing: Any) -> tuple[int, int | None] | None:
     length = length_of(thing)
     if length is None:
         return None
-    return length, deque.maxlen.__get__(thing) if issubclass(type(thing), deque) else None  # type: ignore[attr-defined]
+    return length, deque.maxlen.__get__(thing) if issubclass(type(thing), deque) else None
 
 
 def _chain_length(node: Any) -> int:

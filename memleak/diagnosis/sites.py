@@ -14,6 +14,7 @@ from memleak.results import Site
 from memleak.stacks import BACKWARD, Frame, Stack, is_user_file, without_harness
 
 MAX_SITES = 20
+_STARTING_FOLDER = os.path.join(os.getcwd(), "")  # a workload may change folder
 
 
 class Place(NamedTuple):
@@ -55,7 +56,7 @@ class Places:
 
     def sites(self, sizes: Mapping[Place, int], *, ignored: bool | None = None) -> list[Site]:
         """Return the sites, largest first. `ignored` picks those that are, or are not."""
-        sites = []
+        sites: list[Site] = []
         for place, size in sorted(sizes.items(), key=lambda item: -item[1]):
             if place.frame and size > 0 and ignored in (None, place.is_ignored) and len(sites) < MAX_SITES:
                 file, line, function = place.frame
@@ -65,7 +66,7 @@ class Places:
 
 
 def _shown_path(file: str) -> str:
-    return file.removeprefix(os.getcwd() + os.sep)
+    return file.removeprefix(_STARTING_FOLDER)
 
 
 def _describe_library_frame(frame: Frame) -> str:

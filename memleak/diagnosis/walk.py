@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memleak.stacks import is_harness_file, is_user_file
-from memleak.tensors import is_node_type, is_tensor, node_links, tensor_links
+from memleak.tensors import cached_by_type, is_node_type, is_tensor, node_links, tensor_links
 
 MAX_OBJECTS = 3_000_000
 MAX_SECONDS = 15.0
@@ -75,7 +75,7 @@ def named_links(thing: Any) -> list[Root]:
     return []
 
 
-@functools.lru_cache(maxsize=8192)
+@cached_by_type
 def _has_named_links(kind: type) -> bool:
     arrays = (sys.modules["numpy"].ndarray,) if "numpy" in sys.modules else ()
     special = (types.FunctionType, types.FrameType, sys.modules["torch"].Tensor, *arrays)
@@ -93,7 +93,7 @@ def referents(thing: Any) -> list[Any]:
 def _namespace_of(module: object) -> dict[str, Any]:
     """Lazy modules import on attribute access, so their dictionary is read directly."""
     is_module = issubclass(type(module), types.ModuleType)
-    return types.ModuleType.__dict__["__dict__"].__get__(module) if is_module else {}
+    return vars(types.ModuleType)["__dict__"].__get__(module) if is_module else {}
 
 
 def _file_of_module(name: object) -> str:
@@ -101,17 +101,18 @@ def _file_of_module(name: object) -> str:
     return file if type(file) is str else "<stdin>" if name == "__main__" else "<built-in>"
 
 
-@functools.lru_cache(maxsize=8192)
+@cached_by_type
 def _file_of_class(kind: type) -> str:
     return _file_of_module(type.__dict__["__dict__"].__get__(kind).get("__module__"))
 
 
-def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
-    """Return the user's names and the libraries' names: closure variables, locals and globals."""
+def _own_roots(workload: object) -> list[Root]:
+    """Return the names that belong to the workload itself."""
     users: list[Root] = []
-    libraries: list[Root] = []
     if type(workload) is types.FunctionType:
         users += closure_of(workload)
+    elif type(workload) is functools.partial:  # such as a test with its fixtures
+        users += [*workload.keywords.items(), *_own_roots(workload.func)]
     elif type(workload) is types.MethodType:
         users.append(("self", workload.__self__))
     elif isinstance(workload, BaseException):  # its traceback holds the frames that were running
@@ -123,6 +124,12 @@ def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
     while type(generator) is types.GeneratorType and generator.gi_frame is not None:
         users += locals_of(generator.gi_frame)
         generator = generator.gi_yieldfrom
+    return users
+
+
+def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
+    """Return the user's names and the libraries' names: closure variables, locals and globals."""
+    users, libraries = _own_roots(workload), list[Root]()
     for thread, innermost in sys._current_frames().items():
         frame: types.FrameType | None = innermost
         frames = []

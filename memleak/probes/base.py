@@ -7,7 +7,6 @@ from collections import Counter
 from typing import NamedTuple
 
 from memleak.memory import available_bytes
-
 from memleak.stacks import Block, Stack
 
 

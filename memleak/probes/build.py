@@ -79,7 +79,7 @@ def _build(library: Path) -> None:
                 break
         else:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
-            raise BuildError(f"the compiler failed: {(errors or [done.returncode])[0]}")
+            raise BuildError(f"the compiler failed: {errors[0] if errors else done.returncode}")
         data = output.read_bytes()
         output.write_bytes(data + hashlib.sha256(data).digest())
 

@@ -104,7 +104,10 @@ class CudaProbe(TensorProbe):
     def is_in_use(self) -> bool:
         if not torch.cuda.is_initialized():
             return False
-        return _current(self._stats(), "reserved_bytes", "peak") > 0 or _C._cuda_hasPrimaryContext(self.index)
+        stats = self._stats()
+        if self._refusal or _is_caching_off():  # the counters cannot tell
+            return bool(_C._cuda_hasPrimaryContext(self.index))
+        return _current(stats, "reserved_bytes", "peak") > 0 or _current(stats, "allocation", "allocated") > 0
 
     def free_bytes(self) -> int | None:
         if not self.is_in_use():  # asking would create a context
@@ -121,8 +124,7 @@ class CudaProbe(TensorProbe):
         self._stats()
         if self._refusal:
             return f"The allocator of {self.device} keeps no statistics: {self._refusal}"
-        switched_off = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0")
-        if switched_off or not getattr(_C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)():
+        if _is_caching_off():
             return "CUDA's caching allocator is switched off, so allocations bypass its counters."
         if not self.is_in_use():
             return f"The workload never used {self.device}, so nothing was measured there."
@@ -165,6 +167,11 @@ class CudaProbe(TensorProbe):
             with replacing(path) as temporary:
                 temporary.write_bytes(pickle.dumps(torch.cuda.memory._snapshot()))
         return self._has_history()
+
+
+def _is_caching_off() -> bool:
+    is_enabled = getattr(_C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
+    return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0") or not is_enabled()
 
 
 def _is_recording() -> bool:

@@ -105,7 +105,8 @@ def _run_on_host(operator: Any, *args: Any, **kwargs: Any) -> Any:
         if value.device.type != "sim":
             if value.dim() and "index" not in operator.name():  # as on a GPU, scalars and indices may mix
                 raise RuntimeError(
-                    f"Expected all tensors to be on the same device, but {operator} found sim:0 and {value.device}."
+                    "Expected all tensors to be on the same device, "
+                    f"but {operator} found sim:0 and {value.device}."
                 )
             return value
         alias = _on_host(value)
@@ -182,11 +183,14 @@ def _patch_storages() -> None:
             return resize(storage, size)
         raise NotImplementedError("The sim device cannot resize a bare storage. Resize the tensor.")
 
+    def restore(storage: Any, place: str) -> Any:
+        return _wrap(storage.clone()) if place.startswith("sim") else None
+
     storage_type.__new__, storage_type.resize_ = staticmethod(new), resize_
     tensor_type.pin_memory = lambda tensor, device=None: tensor.clone()
     tensor_type.is_pinned = lambda tensor, device=None: False
     torch.serialization.register_package(
         1,
         lambda storage: "sim:0" if storage.device.type == "sim" else None,
-        lambda storage, place: _wrap(storage.clone()) if place.startswith("sim") else None,
+        restore,
     )

@@ -1,1 +1,124 @@
-"""The pytest plugin."""
+"""The pytest plugin. Every suite loads this file, so the rest is imported only once a test needs it."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+MARKERS = {
+    "memleak": "memleak(steps=, device=, limits=, warmup=, max_time=, tolerate=, ignore=): "
+    "repeat the test body, and fail if it leaks",
+    "memleak_peak": (
+        "memleak_peak(limit, device=): run the test body once, and fail if tensors peak above the limit"
+    ),
+    "memleak_checkpoint": "memleak_checkpoint(max_waste_share=, max_waste_bytes=, limits=): "
+    "fail if a checkpoint left in tmp_path is bloated",
+}
+REPORTS = ("json", "html", "markdown")
+_VALUES = {
+    "device": ("DEVICE", "where to measure: auto, cpu, cuda[:N] or sim"),
+    "baseline": ("FILE", "compare the measured tests with this baseline"),
+    **{name: ("FILE", f"write the results as {name}") for name in REPORTS},
+}
+_SWITCHES = {
+    "all": "apply the memleak marker to every selected test",
+    "update": "record the measured tests in the baseline",
+}
+RESULTS = "memleak_results"  # an attribute of test reports, which xdist passes on
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("memleak", "memory leaks in PyTorch code")
+    for name, (metavar, text) in _VALUES.items():
+        group.addoption(f"--memleak-{name}", metavar=metavar, default=None, help=text)
+        parser.addini(f"memleak_{name}", text, default=None)
+    for name, text in _SWITCHES.items():
+        group.addoption(f"--memleak-{name}", action="store_true", default=None, help=text)
+    parser.addini("memleak_all", _SWITCHES["all"], type="bool", default=False)
+
+
+def option(config: pytest.Config, name: str) -> Any:
+    """Return a flag, or else its ini value. Paths become absolute, since tests change folder."""
+    value, folder = config.getoption(f"memleak_{name}"), config.invocation_params.dir
+    if value is None and name != "update":
+        value, folder = config.getini(f"memleak_{name}"), config.rootpath
+    return folder / value if value and name in ("baseline", *REPORTS) else value
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for line in MARKERS.values():
+        config.addinivalue_line("markers", line)
+    config.pluginmanager.register(_Plugin(config), "memleak-lazy")
+
+
+class _Plugin:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._reported: dict[str, list[Any]] = {}
+        self._is_asked_for = any(option(config, name) for name in (*_VALUES, *_SWITCHES))
+        if self._is_asked_for:
+            from memleak.pytest_plugin.suite import suite_of
+
+            suite_of(config)  # refuses bad options before any test runs
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not self._config.option.collectonly and any(map(is_measured, session.items)):
+            from memleak.probes.devices import cpu_probe
+
+            cpu_probe()  # before any fixture makes a tensor
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        if not is_measured(item):
+            return (yield)
+        from memleak.pytest_plugin.calls import measured_call
+
+        with measured_call(item):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if report.when == "call" and hasattr(item, RESULTS):
+            setattr(report, RESULTS, vars(item).pop(RESULTS))
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if results := getattr(report, RESULTS, None):
+            self._reported[report.nodeid] = results
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if (
+            self._is_asked_for
+            and not hasattr(self._config, "workerinput")
+            and not self._config.option.collectonly
+        ):
+            from memleak.pytest_plugin.closing import write_files
+
+            write_files(session, self._reported)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._reported:
+            from memleak.pytest_plugin.closing import show_summary
+
+            show_summary(terminalreporter, self._reported)
+
+
+def is_measured(item: pytest.Item) -> bool:
+    has_fixture = "memleak_probe" in getattr(item, "fixturenames", ())
+    return (
+        has_fixture
+        or any(mark.name in MARKERS for mark in item.iter_markers())
+        or bool(option(item.config, "all"))
+    )
+
+
+@pytest.fixture
+def memleak_probe(request: pytest.FixtureRequest) -> Any:
+    """Offers `check`, `measure` and `device`, and adds the results to the test's report."""
+    from memleak.pytest_plugin.fixture import Probe
+
+    return Probe(request.node)

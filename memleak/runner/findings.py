@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from memleak.analysis.growth import RULES, Suspect, describe_rate, tolerated_rate
+from memleak.analysis.growth import FRAGMENTATION_HINT, RULES, Suspect, describe_rate, tolerated_rate
 from memleak.analysis.trend import assess
 from memleak.checkpoint.inspection import inspect_folder
 from memleak.diagnosis.evidence import Evidence
@@ -15,15 +15,12 @@ from memleak.settings import Settings
 from memleak.units import format_bytes
 
 _MAX_CHECKPOINT_FINDINGS = 10
-_FRAGMENTATION_HINT = (
-    "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer distinct shapes."
-)
 _HINTS = {
     "checkpoint": "Each save holds more than the last. `memleak inspect` shows a checkpoint's bytes by key.",
     "driver": "Look at what allocates without torch: NCCL communicators, extensions, paged optimizers.",
     "pinned": "Pinned tensors are kept, such as batches from a DataLoader with pin_memory=True.",
-    "stranded": _FRAGMENTATION_HINT,
-    "inactive_split": _FRAGMENTATION_HINT,
+    "stranded": FRAGMENTATION_HINT,
+    "inactive_split": FRAGMENTATION_HINT,
 }
 
 
@@ -54,7 +51,10 @@ class Case:
             )
             return self.ignored_note() if is_all_seen else None
         if suspect.is_rate_rough and 0 < evidence.per_step <= tolerated:
-            return f"{suspect.subject} grows by {describe_rate(rule.resource, self.per_step)}, which is tolerated."
+            return (
+                f"{suspect.subject} grows by {describe_rate(rule.resource, self.per_step)}, "
+                "which is tolerated."
+            )
         return None
 
     def ignored_note(self) -> str:
@@ -179,7 +179,7 @@ class Judgement:
                     f"The allocator on {series.device} had to flush its cache and retry {total:,} times."
                 )
                 self.findings.append(
-                    Finding("fragmentation", message, "tensor", series.device, hint=_FRAGMENTATION_HINT)
+                    Finding("fragmentation", message, "tensor", series.device, hint=FRAGMENTATION_HINT)
                 )
             elif series.name == "ooms" and rises:
                 self.notes.append(f"The allocator on {series.device} ran out of memory {total:,} times.")

@@ -1,6 +1,7 @@
 """Ends a run before its growth takes the machine down."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from memleak.memory import available_bytes
@@ -35,10 +36,11 @@ class Guard:
         gpus = {device: track for device, track in sampler.tracks.items() if track.probe.name == "cuda"}
         # Memory that is allocated but not yet touched is missing from RSS.
         tensors = sum(track.probe.host_bytes() for track in sampler.tracks.values())
-        usage = {"host memory": (max(sampler.host.readers["rss"](), tensors), available_bytes)}
+        usage: dict[str, tuple[int, Callable[[], int | None]]] = {}
+        usage |= {"host memory": (max(sampler.host.readers["rss"](), tensors), available_bytes)}
         usage |= {
             f"memory on {device}": (track.live, track.probe.free_bytes) for device, track in gpus.items()
-        }  # type: ignore[misc]
+        }
         if self._folder:
             disk = shutil.disk_usage(self._folder)
             usage["disk space"] = (disk.used, lambda: disk.free)

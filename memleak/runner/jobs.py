@@ -1,8 +1,10 @@
 """What the supervisor asks of a worker process, and the files through which it answers."""
 
 import signal
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from memleak.runner.targets import Source
 from memleak.settings import Settings
@@ -20,7 +22,8 @@ class Job:
     settings: Settings
     function: str | None = None
     mark: Mark = field(default_factory=Mark)
-    explain_peaks: bool = False
+    # Further settings by kind of device, since only the worker finds out what `auto` means.
+    by_device: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     snapshot: Path | None = None
 
     @property

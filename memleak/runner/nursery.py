@@ -1,7 +1,8 @@
 """The process that imports torch once and forks a fresh worker for each job.
 
-It reads one line for each order: a job's file, or an empty line to kill the running job. It answers each
-job with the worker's exit code. When its input closes, however the supervisor ended, it leaves nothing behind.
+It reads one line for each order: a job's file, or an empty line to kill the running job. It answers
+each job with the worker's exit code. When its input closes, however the supervisor ended, it leaves
+nothing behind.
 """
 
 import contextlib

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memleak.analysis.ranks import blame
 from memleak.results import Result
 from memleak.runner.board import Board
 from memleak.runner.jobs import Job
-from memleak.stacks import is_harness_file
+from memleak.stacks import is_harness_file, waits_for_other_ranks
 
 _FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
-# A rank whose innermost frame is here is waiting for another.
-_WAITING = re.compile(r"torch[\\/](distributed|autograd|nn[\\/]parallel)[\\/]|memleak[\\/]runner[\\/]board")
 _OUTPUT_LINES = 10
 
 
@@ -40,25 +39,20 @@ def _load(path: Path) -> Any:
 def answers_of(job: Job, boards: Sequence[Board], ending: Ending) -> list[Any]:
     answers = [_load(job.file("answer", rank)) for rank in job.ranks]
     culprits = _culprits(job, boards, answers, ending)
-    for rank, board in enumerate(boards):
-        if answers[rank] is None:
-            answers[rank] = _result_of_dead(job, rank, board, ending)
-        answer = answers[rank]
-        if not isinstance(answer, Result):
-            continue
-        if culprits and rank not in culprits and answer.verdict != "fail" and not answer.bad_input:
-            blamed = " and ".join(f"rank {culprit}" for culprit in culprits)
-            reason = f"It could not finish, because {blamed} {'hung' if ending.is_hang else 'failed'}."
-            answer = dataclasses.replace(answer, verdict="error", ok=False, reason=reason, traceback=None)
-        elif answer.verdict == "error" and not answer.bad_input:
-            if job.has_ranks:
-                reason = re.sub(r"^The workload", f"Rank {rank}", answer.reason or "")
-                answer = dataclasses.replace(answer, reason=reason)
-            if lines := ending.output.strip().splitlines()[-_OUTPUT_LINES:]:
-                output = "\n".join(line[:300] for line in lines)
-                answer = dataclasses.replace(answer, notes=[*answer.notes, f"Its last output:\n{output}"])
-        answers[rank] = dataclasses.replace(answer, rank=rank if job.has_ranks else None)
-    return answers
+    answers = [
+        _result_of_dead(job, rank, boards[rank], ending) if answer is None else answer
+        for rank, answer in enumerate(answers)
+    ]
+    if not isinstance(answers[0], Result):
+        return answers
+    lines = [line[:300] for line in ending.output.strip().splitlines()[-_OUTPUT_LINES:]]
+    for rank, result in enumerate(answers):
+        shows_output = result.verdict == "error" and not result.bad_input and rank in (culprits or [0])
+        notes = ["\n".join(["Its last output:", *lines])] if lines and shows_output else []
+        answers[rank] = dataclasses.replace(
+            result, rank=rank if job.has_ranks else None, notes=result.notes + notes
+        )
+    return blame(answers, culprits, is_hang=ending.is_hang)
 
 
 def _culprits(job: Job, boards: Sequence[Board], answers: Sequence[Any], ending: Ending) -> list[int]:
@@ -69,15 +63,15 @@ def _culprits(job: Job, boards: Sequence[Board], answers: Sequence[Any], ending:
     if died := [rank for rank in silent if job.file("exit", rank).exists()]:
         return died
     if ending.is_hang:
-        return [rank for rank in silent if not is_waiting(_frames(_read(job.file("stack", rank))))]
+        return [rank for rank in silent if not _is_waiting(_read(job.file("stack", rank)))]
     if ending.vanished or (ending.cause is None and silent):
         return list(ending.vanished or silent)
     failed = [rank for rank in job.ranks if answers[rank] is not None and answers[rank].verdict == "error"]
     return [min(failed, key=lambda rank: boards[rank].ended_at)] if failed else []
 
 
-def is_waiting(frames: Sequence[tuple[str, str, str]]) -> bool:
-    return bool(frames and _WAITING.search(frames[0][0]))
+def _is_waiting(dump: str) -> bool:
+    return any(waits_for_other_ranks(file) for file, _, _ in _frames(dump)[:1])
 
 
 def _frames(dump: str) -> list[tuple[str, str, str]]:
@@ -103,7 +97,7 @@ def _traceback(dump: str) -> str | None:
     return "\n".join(["Traceback (most recent call last):", *lines]) if lines else None
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"ended its process with exit code {code}"
     name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
@@ -114,7 +108,7 @@ def _describe_exit(code: int) -> str:
 
 def _result_of_dead(job: Job, rank: int, board: Board, ending: Ending) -> Result:
     cause = None if rank in ending.vanished else ending.cause
-    cause = cause or _describe_exit(int(_read(job.file("exit", rank)) or ending.exit_code or 0))
+    cause = cause or describe_exit(int(_read(job.file("exit", rank)) or ending.exit_code or 0))
     provisional: Result | None = _load(job.file("provisional", rank))
     step = board.step
     if provisional is not None and provisional.verdict == "fail":

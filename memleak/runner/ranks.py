@@ -23,7 +23,7 @@ def keep_to_loopback() -> None:
 
 
 def quiet_flight_recorder() -> None:
-    """torch logs each collective into a ring of 2,000 entries, which looks like a native leak until it is full."""
+    """torch logs collectives into a ring of 2,000 entries, which looks like a leak until it is full."""
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 

@@ -46,6 +46,10 @@ class Track:
         self.sizes.add(step, live)
         self.counts.add(step, blocks)
 
+    def continue_from(self, earlier: "Track | None") -> None:
+        self._zero = earlier._zero if earlier else 0
+        self._setup_peak = max(earlier._setup_peak, earlier._peak or 0) if earlier else 0
+
     def refresh(self) -> None:
         """Take up what a collection has freed, so that the next step's rise starts from the true level."""
         self.live = self._meter.read().live - self._zero
@@ -69,9 +73,11 @@ class Sampler:
         self._reset_gpu_peaks = reset_gpu_peaks
         self._saves = SaveWatcher(folder) if folder else None
         self._buffers: dict[tuple[str, str], Buffer] = {}
-        self._own_heaps, self._heaps_before, self._heaps_after = (
-            array("q", [0] * len(self.host.heaps)) for _ in range(3)
+        self._own_heaps, self._last_heaps, self._heaps_before, self._heaps_after = (
+            array("q", [0] * len(self.host.heaps)) for _ in range(4)
         )
+        self.are_heaps_disturbed = False
+        self._steps_cut = self._last_heap_step = 0
         self._jitter = random.Random(0)
         self._next_slow = 0
         self.tracks: dict[str, Track] = {}
@@ -81,6 +87,11 @@ class Sampler:
 
     def close(self) -> None:
         self.collector.close()
+
+    def continue_from(self, earlier: "Sampler") -> None:
+        """Count from where an earlier sampler began, and take all that it saw as set-up."""
+        for device, track in self.tracks.items():
+            track.continue_from(earlier.tracks.get(device))
 
     def _follow(self, probe: TensorProbe, *, is_late: bool) -> bool:
         if probe.device in self.tracks:
@@ -118,9 +129,6 @@ class Sampler:
 
     def _read_slow_counters(self, skip_native: bool) -> None:
         readings = {(name, "host"): value for name, value in self.host.read().items()}
-        for name, before, own in zip(self.host.heaps, self._heaps_before, self._own_heaps, strict=True):
-            if not (skip_native and name == "native"):
-                readings[name, "host"] = before - own
         for probe in devices.probes_in_use():
             if self._follow(probe, is_late=True):
                 self.collector.probes.append(probe)
@@ -130,9 +138,28 @@ class Sampler:
         if self._saves:
             readings |= {("checkpoint", family): size for family, size in self._saves.read().items()}
         for key, value in readings.items():
-            if key not in self._buffers:
-                self._buffers[key] = Buffer(_SLOW_CAPACITY)
-            self._buffers[key].add(self.step, value)
+            self._buffer(key).add(self.step, value)
+        self._add_heaps(skip_native)
+
+    def _buffer(self, key: tuple[str, str]) -> Buffer:
+        if key not in self._buffers:
+            self._buffers[key] = Buffer(_SLOW_CAPACITY)
+        return self._buffers[key]
+
+    def _add_heaps(self, skip_native: bool) -> None:
+        """An investigation fills the heaps itself, so the steps that it took are cut out of their series."""
+        if self.are_heaps_disturbed:
+            self._steps_cut = self.step - self._last_heap_step
+        self._last_heap_step = self.step - self._steps_cut
+        for index, name in enumerate(self.host.heaps):
+            value = self._heaps_before[index] - self._own_heaps[index]
+            if self.are_heaps_disturbed:
+                self._own_heaps[index] += value - self._last_heaps[index]
+                continue
+            self._last_heaps[index] = value
+            if not (skip_native and name == "native"):
+                self._buffer((name, "host")).add(self._last_heap_step, value)
+        self.are_heaps_disturbed = False
 
     def keep_house(self, work: Callable[[], None]) -> None:
         """Do the harness's own work, and keep the heap that it takes out of the workload's series.
@@ -161,3 +188,10 @@ class Sampler:
             Series(name, device, "count" if name in _COUNTS else "bytes", *buffer.contents())
             for (name, device), buffer in (buffers | self._buffers).items()
         ]
+
+
+def busiest_device(tracks: dict[str, Track]) -> str:
+    """Return the GPU that the workload used most, or the CPU if it used none."""
+    gpus = {device: track for device, track in tracks.items() if track.probe.name == "cuda"}
+    used = [device for device, track in gpus.items() if track.probe.is_in_use()]
+    return max(used, key=lambda device: max(gpus[device].metrics().values()), default="cpu")

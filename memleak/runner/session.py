@@ -21,12 +21,12 @@ from memleak.diagnosis.evidence import Evidence
 from memleak.diagnosis.peaks import PeakTracer
 from memleak.memory import available_bytes
 from memleak.probes import devices
-from memleak.results import Result
+from memleak.results import Result, Site
 from memleak.runner.conclusion import Conclusion, judge
 from memleak.runner.detective import Detective
 from memleak.runner.findings import Case
 from memleak.runner.guard import Guard
-from memleak.runner.sampler import Sampler
+from memleak.runner.sampler import Sampler, busiest_device
 from memleak.settings import Settings
 
 MAX_STEPS = 16384
@@ -49,6 +49,7 @@ class Plan:
     device: str  # resolved
     folder: Path | None = None  # where checkpoints are saved
     is_watching: bool = False  # the workload runs as long as it likes, and is left its GPU peak counters
+    may_overrun: bool = True  # steps beyond `steps` may be taken for a diagnosis
     explain_peaks: bool = False
     snapshot: Path | None = None
     agree: Callable[[Ballot], Ballot] | None = None
@@ -90,6 +91,9 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._cleanup.close()
 
     def begin(self, workload: object, *, may_end: bool = False) -> None:
@@ -111,17 +115,18 @@ class Session:
             sampler.step += 1
             self._sample()
         if detective.is_busy:
+            sampler.are_heaps_disturbed = True
             self._paused(lambda: detective.advance(has_stepped=True))
             self._is_settled = not detective.is_busy and self._settles()
         if self._conclusion is None and sampler.step == self._settings.steps:
-            self._paused(lambda: self._conclude(None, can_step=not self.plan.is_watching))
+            self._paused(lambda: self._conclude(None, can_step=self.plan.may_overrun))
             self._next_vote = self._taken
         elif self._conclusion is None and sampler.step >= self._next_review and not detective.is_busy:
             self._paused(lambda: sampler.keep_house(self._review))
             if self.plan.agree is None:
                 self._next_vote = self._taken
         if self.plan.is_watching:
-            return self._conclusion is None
+            return self._conclusion is None or detective.is_busy
         is_overdue = self.plan.agree is None and time.monotonic() - self._voted_when > _VOTE_SECONDS
         return self._vote() if self._taken >= self._next_vote or is_overdue else True
 
@@ -241,8 +246,8 @@ class Session:
     def _draw_conclusion(self, cause: str | None) -> Conclusion:
         sampler = self.sampler
         device = self.plan.device
-        if self._settings.device == "auto" and not sampler.tracks[device].probe.is_in_use():
-            device = "cpu"
+        if self._settings.device == "auto" and device != "sim":
+            device = busiest_device(sampler.tracks)
         track = sampler.tracks[device]
         metrics = track.metrics() | track.probe.other_metrics() | sampler.recorded
         return Conclusion(device, max(0, sampler.step), sampler.series(device), metrics, cause)
@@ -285,15 +290,16 @@ class Session:
         if self.plan.on_verdict:
             self.plan.on_verdict(self._result(conclusion))
 
+    def peak_sites(self, metric: str) -> list[Site]:
+        return self._peaks.sites(metric) if self._peaks else []
+
     def _result(self, conclusion: Conclusion) -> Result:
         probes = [track.probe for track in self.sampler.tracks.values()]
         judgement = judge(conclusion, self._cases(), self._notes, probes, self._settings)
-        if self._peaks:
-            peaks = self._peaks
-            judgement.findings = [
-                dataclasses.replace(f, sites=peaks.sites(f.metric)) if f.metric else f
-                for f in judgement.findings
-            ]
+        judgement.findings = [
+            dataclasses.replace(f, sites=self.peak_sites(f.metric)) if f.metric else f
+            for f in judgement.findings
+        ]
         has_growth = any(finding.kind == "growth" for finding in judgement.findings)
         if has_growth and conclusion.steps < PATIENCE and self._settings.steps is None:
             judgement.notes.append(
@@ -306,6 +312,7 @@ class Session:
             warmup=self._settings.warmup,
             probe=self.sampler.tracks[conclusion.device].probe.name,
             threads=torch.get_num_threads(),
+            cpu_capability=torch.backends.cpu.get_cpu_capability(),
             series=conclusion.series,
         )
 

@@ -1,6 +1,7 @@
 """From targets to results: list the workloads, then run each in its own process."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from memleak.results import Result
 from memleak.runner.jobs import Job
 from memleak.runner.supervisor import Supervisor
 from memleak.runner.targets import Source, is_plainly_unmarked, sources_of
-from memleak.settings import Settings
+from memleak.settings import Settings, find_project
 from memleak.workload import Mark
 
 
@@ -28,6 +29,15 @@ class Workload:
     @property
     def name(self) -> str:
         return f"{self.source.label}:{self.function}"
+
+    @property
+    def key(self) -> str:
+        """The name in a baseline, which is the same from any working folder."""
+        if self.source.path is None:
+            return self.name
+        project = find_project()
+        path = os.path.relpath(os.path.realpath(self.source.path), project.parent if project else Path.cwd())
+        return f"{path}:{self.function}"
 
     @property
     def expected(self) -> list[str]:
@@ -76,7 +86,7 @@ def run_workload(
     supervisor: Supervisor,
     workload: Workload | Result,
     *,
-    explain_peaks: bool = False,
+    by_device: Mapping[str, Mapping[str, Any]] | None = None,
     snapshot: Path | None = None,
 ) -> list[Result]:
     """Return one result for each rank."""
@@ -90,7 +100,7 @@ def run_workload(
         workload.settings,
         workload.function,
         workload.mark,
-        explain_peaks,
+        by_device or {},
         snapshot,
     )
     results = with_expectations(supervisor.run(job), workload.expected)

@@ -87,9 +87,10 @@ def _run(job: Job, rank: int, board: Board) -> Result:
             return Result(job.name, "skipped", reason=f"It needs a second device. {reason}")
         sim.register()
     devices.cpu_probe()
-    torch.set_num_threads(settings.threads)
     if job.has_ranks:
         device = ranks.join(job, rank, device)
+    settings = settings.updated(**job.by_device.get(device.partition(":")[0], {}))
+    torch.set_num_threads(settings.threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
     job.file("device", rank).write_text(device)
@@ -114,7 +115,6 @@ def _run(job: Job, rank: int, board: Board) -> Result:
         settings,
         device,
         folder=folder if "tmp_path" in arguments and rank == 0 else None,
-        explain_peaks=job.explain_peaks,
         snapshot=snapshot,
         agree=agree if job.has_ranks else None,
         on_pause=board.show_pause,

@@ -1,0 +1,192 @@
+"""The baseline file, and the comparison of results with it."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from memleak.analysis.limits import PEAK_METRICS, exactly
+from memleak.documents import read_document, to_plain
+from memleak.errors import UsageError
+from memleak.files import write_text
+from memleak.results import Finding, Result
+from memleak.settings import DEFAULT_TOLERANCE, Tolerance
+
+SCHEMA = 1
+# These follow the allocator's cache, which differs from one GPU and driver to the next.
+_NOT_COMPARED = ("reserved_bytes", "allocated_bytes", "inactive_split_bytes")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one workload measured on one kind of device, and under which conditions."""
+
+    metrics: dict[str, float]
+    steps: int
+    warmup: int
+    threads: int | None
+    ranks: int | None
+    probe: str | None
+    cpu_capability: str | None
+    torch: str
+
+
+@dataclass(frozen=True)
+class Baseline:
+    workloads: dict[str, dict[str, Entry]] = field(default_factory=dict)  # by workload, then device kind
+
+
+def key_of(name: str, rank: int | None) -> str:
+    return name if rank is None else f"{name} (rank {rank})"
+
+
+def kind_of(device: str | None) -> str:
+    return (device or "cpu").partition(":")[0]
+
+
+def load_baseline(path: Path, update_command: str | None) -> Baseline:
+    """With an `update_command` to recommend, a missing file is an error. Without, it is an empty baseline."""
+    if not path.exists():
+        if update_command:
+            raise UsageError(f"There is no baseline at {path}. Record one with: {update_command}")
+        return Baseline()
+    baseline = read_document(path, Baseline, what="baseline", schema=SCHEMA, strict=True)
+    for name, kinds in baseline.workloads.items():
+        for entry in kinds.values():
+            if bad := [metric for metric, value in entry.metrics.items() if not math.isfinite(value)]:
+                raise UsageError(
+                    f"{path} is not a valid baseline: {bad[0]} of {name} is not a finite number."
+                )
+            if min(entry.steps, entry.warmup, (entry.threads or 1) - 1) < 0:
+                raise UsageError(f"{path} is not a valid baseline: {name} has negative steps or threads.")
+    return baseline
+
+
+def _compared(result: Result) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in result.metrics.items()
+        if name not in _NOT_COMPARED and math.isfinite(value)
+    }
+
+
+def entry_of(result: Result, ranks: int | None, torch_version: str) -> Entry:
+    return Entry(
+        _compared(result),
+        result.steps,
+        result.warmup,
+        result.threads,
+        ranks,
+        result.probe,
+        result.cpu_capability,
+        torch_version,
+    )
+
+
+def update_baseline(path: Path, entries: Mapping[tuple[str, str], Entry]) -> None:
+    """Write the entries, given by workload and device kind, and keep all others."""
+    workloads = load_baseline(path, None).workloads
+    for (name, kind), entry in entries.items():
+        workloads.setdefault(name, {})[kind] = entry
+    document = {"schema": SCHEMA, "workloads": to_plain(workloads)}
+    write_text(path, json.dumps(document, indent=2, sort_keys=True) + "\n")
+
+
+def _tolerance_for(metric: str, tolerances: Mapping[str, Tolerance]) -> Tolerance:
+    if metric in tolerances:
+        return tolerances[metric]
+    default = tolerances.get("default", DEFAULT_TOLERANCE)
+    # An allowance of some KiB would hide any change in an error rate.
+    return default if metric.endswith("_bytes") else dataclasses.replace(default, absolute=0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Everything that a comparison needs besides the result."""
+
+    baseline: Baseline
+    tolerances: Mapping[str, Tolerance]
+    torch_version: str
+    update_command: str
+
+    def apply(self, result: Result, key: str, ranks: int | None = None) -> Result:
+        """Add regressions and notes. What cannot be compared does not pass."""
+        if result.verdict not in ("pass", "fail"):
+            return result
+        entry = self.baseline.workloads.get(key, {}).get(kind_of(result.device))
+        if obstacle := self._obstacle(result, key, entry, ranks):
+            reason = f"{obstacle} Record it with: {self.update_command}"
+            verdict = "inconclusive" if result.ok else result.verdict
+            return dataclasses.replace(result, verdict=verdict, ok=False, reason=reason)
+        assert entry is not None
+        findings, notes = self._differences(result, entry)
+        return dataclasses.replace(
+            result,
+            verdict="fail" if findings else result.verdict,
+            ok=result.ok and not findings,
+            findings=result.findings + findings,
+            notes=result.notes + notes + self._changed_conditions(result, entry),
+            baseline=entry.metrics,
+        )
+
+    def _obstacle(self, result: Result, key: str, entry: Entry | None, ranks: int | None) -> str | None:
+        if entry is None:
+            if kinds := sorted(self.baseline.workloads.get(key, {})):
+                return (
+                    f"The baseline has {key} on {' and '.join(kinds)}, but not on {kind_of(result.device)}."
+                )
+            return f"The baseline has no entry for {key}."
+        if entry.probe != result.probe:
+            return (
+                f"The baseline comes from the {entry.probe} probe, "
+                f"and this run from the {result.probe} probe."
+            )
+        if entry.ranks != ranks:
+            return f"The baseline was recorded on {entry.ranks} ranks, and this run has {ranks}."
+        if gone := [metric for metric in entry.metrics if metric not in result.metrics]:
+            return f"The baseline has {gone[0]}, which this run did not measure."
+        return None if entry.metrics or not _compared(result) else f"The baseline has no metrics for {key}."
+
+    def _differences(self, result: Result, entry: Entry) -> tuple[list[Finding], list[str]]:
+        findings, improvements, notes = [], [], []
+        for metric, value in _compared(result).items():
+            if metric not in entry.metrics:
+                notes.append(f"{metric} is not in the baseline yet. Add it with: {self.update_command}")
+                continue
+            before, tolerance = entry.metrics[metric], _tolerance_for(metric, self.tolerances)
+            margin = max(tolerance.relative * abs(before), tolerance.absolute)
+            share = f" ({(value - before) / abs(before):+.1%})" if before else ""
+            change = f"from {exactly(metric, before)} to {exactly(metric, value)}{share}"
+            if value > before + margin:
+                finding = Finding(
+                    "regression",
+                    f"{metric} rose {change}.",
+                    device=result.device,
+                    metric=metric,
+                    value=value,
+                    limit=before + margin,
+                )
+                findings.append(
+                    dataclasses.replace(finding, resource="tensor") if metric in PEAK_METRICS else finding
+                )
+            elif value < before - margin:
+                improvements.append(f"{metric} fell {change}")
+        if improvements:
+            notes.append(f"Improved: {'; '.join(improvements)}. Lock it in with: {self.update_command}")
+        return findings, notes
+
+    def _changed_conditions(self, result: Result, entry: Entry) -> list[str]:
+        conditions = {
+            "torch": (entry.torch, self.torch_version),
+            "steps": (entry.steps, result.steps),
+            "threads": (entry.threads, result.threads),
+        }
+        if kind_of(result.device) != "cuda":
+            conditions["CPU capability"] = (entry.cpu_capability, result.cpu_capability)
+        return [
+            f"The baseline was recorded with {name} {then}, and this run has {now}."
+            for name, (then, now) in conditions.items()
+            if then != now
+        ]

@@ -1,0 +1,76 @@
+"""`memleak gate`: compare workloads with a committed baseline."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from memleak.cli.options import as_arguments, parse_pairs, show_output_option, with_settings
+from memleak.cli.outputs import Outputs, with_outputs
+from memleak.errors import UsageError
+from memleak.files import require_writable
+
+
+@click.command("gate")
+@click.argument("targets", metavar="[TARGET]...", nargs=-1)
+@click.option("--baseline", metavar="FILE", help="[default: memleak-baseline.json]")
+@click.option("--update", is_flag=True, help="Record the workloads that pass, and keep the other entries.")
+@click.option("--tolerance", multiple=True, metavar="[METRIC=]MARGIN", help="[default: 5%,4KiB]")
+@with_settings()
+@show_output_option
+@with_outputs
+def command(
+    targets: tuple[str, ...],
+    baseline: str | None,
+    update: bool,
+    tolerance: tuple[str, ...],
+    flags: dict[str, Any],
+    show_output: bool,
+    outputs: Outputs,
+) -> None:
+    """Run workloads and compare their memory with a baseline.
+
+    Without a TARGET it takes `targets` from [tool.memleak] in pyproject.toml.
+    """
+    from memleak.analysis.baselines import Comparison, load_baseline
+    from memleak.analysis.limits import refuse_typos, require_measured
+    from memleak.cli.supervising import supervising
+    from memleak.environment import torch_version
+    from memleak.runner import gating
+    from memleak.runner.suite import find_workloads
+    from memleak.settings import load_settings
+
+    margins = parse_pairs(
+        "tolerance", tuple(item if "=" in item else f"default={item}" for item in tolerance)
+    )
+    configured = load_settings().updated(baseline=baseline, tolerance=margins)
+    refuse_typos([*configured.updated(**flags).limits, *configured.tolerance])
+    if not targets and not configured.targets:
+        raise UsageError("Name a TARGET, or list them as `targets` under [tool.memleak] in pyproject.toml.")
+    path = Path(configured.baseline)
+    if os.path.realpath(path) in map(os.path.realpath, outputs.paths.values()):
+        raise UsageError(f"A report would overwrite the baseline {path}.")
+    update_command = shlex.join(
+        ["memleak", "gate", "--update", *as_arguments(flags | {"baseline": baseline}), *targets]
+    )
+    comparison = Comparison(
+        load_baseline(path, None if update else update_command),
+        configured.tolerance,
+        torch_version(),
+        update_command,
+    )
+    if update:
+        require_writable(path)
+    with supervising(show_output=show_output) as supervisor:
+        workloads = find_workloads(supervisor, targets or configured.targets, configured, flags)
+        if update:
+            results = gating.record(supervisor, workloads, path)
+            recorded = sum(gating.NOT_RECORDED not in result.notes for result in results)
+            click.echo(f"Recorded {recorded} of {len(results)} results in {os.path.relpath(path)}.", err=True)
+        else:
+            results = [
+                r for workload in workloads for r in gating.compare(supervisor, workload, comparison, flags)
+            ]
+    outputs.finish(require_measured(results, flags["limits"]))

@@ -1,0 +1,140 @@
+"""Proves each probe on an allocation of known size. It registers `sim`, so it needs a process of its own."""
+
+import contextlib
+import mmap
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from memleak.probes import devices, sim
+from memleak.probes.base import Meter, TensorProbe
+from memleak.probes.host import HostProbe
+from memleak.results import Result
+from memleak.units import format_exact_bytes
+
+_ELEMENTS = 300_001  # no multiple of any block size, so that rounding would show
+_MIB = 1024**2
+
+
+def examine_machine() -> Iterator[Result]:
+    yield _guarded("tensors", _prove_tensors, "cpu")
+    yield from _examine_host()
+    if not torch.cuda.is_available():
+        yield Result("tensors on cuda", "skipped", reason=f"torch {torch.__version__} finds no GPU.")
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        yield _guarded("tensors", _prove_tensors, f"cuda:{index}")
+        yield _guarded("driver memory", _prove_driver, f"cuda:{index}")
+    if reason := sim.unavailable_reason():
+        yield Result("tensors on sim", "skipped", reason=reason)
+    else:  # last, since it changes which accelerator torch believes it has
+        sim.register()
+        yield _guarded("tensors", _prove_tensors, "sim")
+
+
+def _guarded(what: str, prove: Callable[[str, TensorProbe], Result], device: str) -> Result:
+    name = f"{what} on {device}"
+    try:
+        return prove(name, devices.probe_for(device))
+    except Exception as error:
+        return Result(name, "error", reason=f"The trial raised {type(error).__name__}: {error}")
+
+
+def _verdict(name: str, problem: str | None, **fields: Any) -> Result:
+    return Result(name, "inconclusive" if problem else "pass", ok=not problem, reason=problem, **fields)
+
+
+def _prove_tensors(name: str, probe: TensorProbe) -> Result:
+    with devices.cpu_probe().listening():
+        torch.empty(1, device=probe.device)  # one-time set-up
+        probe.start_tracing()
+        try:
+            meter = Meter(probe)
+            tensor = torch.empty(_ELEMENTS, dtype=torch.float32, device=probe.device)
+            size, held = tensor.nbytes, meter.read().live - meter.start.live
+            is_traced = any(frame[0] == __file__ for stack in probe.bytes_by_stack() for frame in stack)
+            del tensor
+            left = meter.read().live - meter.start.live
+        finally:
+            probe.stop_tracing()
+    problem = probe.blind_spot()
+    is_limited = probe.name == "cuda" and probe.caveat is not None  # it rounds, and keeps no history
+    if not problem and (left or not size <= held <= size + _MIB * is_limited):
+        problem = f"A tensor of {size:,} B read as {held:,} B, and as {left:,} B once it was freed."
+    elif not problem and not is_traced and not is_limited:
+        problem = "The tensor was counted, but the line that allocated it was not found."
+    notes = [
+        f"The {probe.name} probe saw {held:,} B of {size:,} B come and go.",
+        *filter(None, [probe.caveat]),
+    ]
+    return _verdict(
+        name, problem, device=probe.device, probe=probe.name, metrics={"peak_bytes": held}, notes=notes
+    )
+
+
+def _prove_driver(name: str, probe: TensorProbe) -> Result:
+    """Memory that torch reserves must show in NVML's total."""
+    torch.cuda.empty_cache()
+    before = probe.other_counters()
+    counter = next((counter for counter in ("driver", "whole_gpu") if counter in before), None)
+    if counter is None:
+        return Result(name, "skipped", device=probe.device, reason="NVML does not report this GPU's memory.")
+    tensor = torch.zeros(64 * _MIB, dtype=torch.uint8, device=probe.device)
+    after = probe.other_counters()
+    seen = sum(after.get(part, 0) - before.get(part, 0) for part in (counter, "reserved"))
+    problem = None if seen >= tensor.nbytes else f"NVML saw {format_exact_bytes(seen)} of 64 MiB."
+    notes = (
+        [] if counter == "driver" else ["NVML cannot single out this process, so growth there is only noted."]
+    )
+    return _verdict(name, problem, device=probe.device, notes=notes)
+
+
+@contextlib.contextmanager
+def _thread() -> Iterator[None]:
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+@contextlib.contextmanager
+def _shared_memory() -> Iterator[None]:
+    with mmap.mmap(-1, _MIB) as pages:
+        pages.write(bytes(_MIB))
+        yield
+
+
+def _examine_host() -> Iterator[Result]:
+    host = HostProbe()
+    readers = host.heaps | host.readers
+    waiting_child = [sys.executable, "-c", "import sys; sys.stdin.read()"]
+    trials: dict[str, tuple[str, int, Callable[[], AbstractContextManager[Any]]]] = {
+        "python": (
+            "Python objects",
+            300_000,
+            lambda: contextlib.nullcontext([x + 0.5 for x in range(10_000)]),
+        ),
+        "native": ("native heap", _MIB - 4096, lambda: contextlib.nullcontext(bytearray(_MIB))),
+        "shared": ("shared memory", _MIB, _shared_memory),
+        "fd": ("descriptors", 1, lambda: open(os.devnull)),  # noqa: SIM115
+        "thread": ("threads", 1, _thread),
+        "process": ("child processes", 1, lambda: subprocess.Popen(waiting_child, stdin=subprocess.PIPE)),
+    }
+    for series, (name, least, allocate) in trials.items():
+        if series not in readers:
+            yield Result(name, "skipped", device="host", reason="This system does not report it.")
+            continue
+        before = readers[series]()
+        with allocate() as _kept:
+            seen = readers[series]() - before
+        del _kept
+        yield _verdict(
+            name, None if seen >= least else f"The counter rose by {seen:,}, not by {least:,}.", device="host"
+        )

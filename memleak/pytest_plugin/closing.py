@@ -1,0 +1,53 @@
+"""The end of a pytest run: report files, the baseline and the summary table. Under xdist, no torch here."""
+
+import io
+import sys
+from typing import Any
+
+import pytest
+
+from memleak.analysis.baselines import entry_of, kind_of, update_baseline
+from memleak.documents import from_plain
+from memleak.environment import describe_environment, torch_version
+from memleak.errors import UsageError
+from memleak.pytest_plugin.suite import suite_of
+from memleak.render import terminal, write_reports
+from memleak.results import Report, Result
+
+
+def _report_of(reported: dict[str, list[Any]]) -> Report:
+    results = [from_plain(Result, plain) for test in sorted(reported) for plain in reported[test]]
+    return Report(describe_environment(), results)
+
+
+def write_files(session: pytest.Session, reported: dict[str, list[Any]]) -> None:
+    suite, report = suite_of(session.config), _report_of(reported)
+    try:
+        write_reports(report, suite.reports)
+        if suite.baseline and not suite.comparison:
+            passed = (result for result in report.results if result.ok)
+            update_baseline(
+                suite.baseline,
+                {(r.name, kind_of(r.device)): entry_of(r, None, torch_version()) for r in passed},
+            )
+    except UsageError as error:
+        sys.stderr.write(f"\nmemleak: {error}\n")
+        session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+
+def show_summary(reporter: Any, reported: dict[str, list[Any]]) -> None:
+    report, table = _report_of(reported), io.StringIO()
+    terminal.summary(report, table)
+    reporter.section("memleak")
+    reporter.write(table.getvalue())
+    for result in report.results:
+        # A failing test shows its own diagnosis. These would otherwise go unseen.
+        remarks = (
+            [result.reason]
+            if result.verdict == "inconclusive"
+            else result.notes
+            if result.baseline and result.ok
+            else []
+        )
+        for remark in filter(None, remarks):
+            reporter.line("".join(c if c.isprintable() else " " for c in f"{result.name}: {remark}"))

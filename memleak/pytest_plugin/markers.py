@@ -1,0 +1,77 @@
+"""Reads and validates the markers on a test."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from memleak.errors import UsageError, suggest
+from memleak.pytest_plugin import option
+from memleak.settings import Settings
+from memleak.units import parse_size
+
+_ARGUMENTS = {
+    "memleak": ("steps", "device", "limits", "warmup", "max_time", "tolerate", "ignore"),
+    "memleak_peak": ("limit", "device"),
+    "memleak_checkpoint": ("max_waste_share", "max_waste_bytes", "limits"),
+}
+
+
+@dataclass
+class Wishes:
+    """What the markers on one test ask for."""
+
+    settings: Settings
+    repeats: bool = False
+    is_suite_wide: bool = False  # it repeats only because of --memleak-all
+    peak_limit: float | None = None
+    inspects_checkpoints: bool = False
+    own_limits: list[str] = field(default_factory=list)
+
+
+def _marks_by_level(item: pytest.Item) -> list[list[pytest.Mark]]:
+    """Return the marks of the module, the class, the function and the parameter, in that order."""
+    of_parameter = list(getattr(getattr(item, "callspec", None), "marks", ()))
+    levels = [
+        [m for m in node.own_markers if not any(m is other for other in of_parameter)]
+        for node in item.listchain()
+    ]
+    return [[mark for mark in level if mark.name in _ARGUMENTS] for level in [*levels, of_parameter]]
+
+
+def _arguments(mark: pytest.Mark) -> dict[str, Any]:
+    arguments, known = dict(mark.kwargs), _ARGUMENTS[mark.name]
+    if mark.name == "memleak_peak":
+        if len(mark.args) + ("limit" in arguments) != 1:
+            raise UsageError('memleak_peak takes one limit, as in memleak_peak("64 MiB").')
+        arguments["limit"] = parse_size(arguments.get("limit", *mark.args))
+    elif mark.args:
+        raise UsageError(f"{mark.name} takes keyword arguments only: {', '.join(known)}.")
+    for name in arguments:
+        if name not in known:
+            raise UsageError(f"{mark.name} has no argument {name!r}. {suggest(name, known)}")
+    return arguments
+
+
+def read_markers(item: pytest.Item, settings: Settings) -> Wishes:
+    """Nearer markers win. Of two peak limits side by side, the lower counts."""
+    wishes = Wishes(settings)
+    for level in _marks_by_level(item):
+        peaks = []
+        for mark in level:
+            arguments = _arguments(mark)
+            if mark.name == "memleak_peak":
+                peaks.append(arguments.pop("limit"))
+            wishes.settings = wishes.settings.updated(**arguments)
+            wishes.own_limits += arguments.get("limits") or ()
+            wishes.repeats |= mark.name == "memleak"
+            wishes.inspects_checkpoints |= mark.name == "memleak_checkpoint"
+        wishes.peak_limit = min(peaks, default=wishes.peak_limit)
+    # A test with the fixture does its own measuring.
+    if (
+        option(item.config, "all")
+        and not wishes.repeats
+        and "memleak_probe" not in getattr(item, "fixturenames", ())
+    ):
+        wishes.repeats = wishes.is_suite_wide = True
+    return wishes

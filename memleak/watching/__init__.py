@@ -1,0 +1,1 @@
+"""`memleak watch`: judges a script with no change to it, in the script's own process."""

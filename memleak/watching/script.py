@@ -1,0 +1,99 @@
+"""Runs a script or module as `python` would. Nothing here imports torch."""
+
+import ast
+import builtins
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from memleak.errors import UsageError, suggest
+from memleak.stacks import claim_as_user_code
+
+
+@dataclass(frozen=True)
+class Script:
+    label: str
+    file: str
+    argv: list[str]
+    spec: ModuleSpec | None  # for -m
+
+    def parse(self) -> ast.Module:
+        return ast.parse(Path(self.file).read_bytes(), self.file)
+
+    def run(self, tree: ast.Module) -> None:
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main).update(
+            __file__=self.file,
+            __spec__=self.spec,
+            __package__=self.spec.parent if self.spec else None,
+            __loader__=self.spec.loader if self.spec else SourceFileLoader("__main__", self.file),
+            __cached__=None,
+            __builtins__=builtins,
+        )
+        sys.argv[:] = self.argv
+        exec(compile(tree, self.file, "exec", dont_inherit=True), vars(main))
+
+
+def locate(target: str, arguments: Sequence[str], *, is_module: bool) -> Script:
+    """Find the script, and put its folder first on the path."""
+    if is_module:
+        sys.path[0] = os.getcwd()
+        try:
+            spec = importlib.util.find_spec(target)
+            if spec and spec.submodule_search_locations is not None:
+                spec = importlib.util.find_spec(f"{target}.__main__")
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"Cannot find the module {target!r}: {error}.") from None
+        if spec is None or not (spec.origin or "").endswith(".py"):
+            raise UsageError(f"There is no module {target!r} that can be run.")
+        script = Script(target, spec.origin or "", [spec.origin or "", *arguments], spec)
+    elif os.path.isfile(target):
+        sys.path[0] = os.path.dirname(os.path.realpath(target))
+        script = Script(target, os.path.abspath(target), [target, *arguments], None)
+    else:
+        neighbours = [str(file) for file in Path(target).parent.glob("*.py")]
+        raise UsageError(f"There is no script {target!r}. {suggest(target, neighbours)}")
+    claim_as_user_code(script.file)
+    return script
+
+
+class AfterImport:
+    """Calls back once a module has been imported, so that a script can set its environment before torch's."""
+
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self._name, self._callback = name, callback
+        self._is_searching = False
+
+    def arm(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_call(module: types.ModuleType) -> None:
+                del loader.exec_module
+                self.cancel()
+                execute(module)
+                self._callback()
+
+            loader.exec_module = execute_then_call
+        return spec
