@@ -61,7 +61,7 @@ class StepFinder:
         warnings.filterwarnings(
             "ignore", message=r"Using `torch.compile\(module\)` when there are global hooks"
         )
-        self._optimizer_hook = register_optimizer_step_post_hook(_disable_dynamo(self._after_optimizer))
+        register_optimizer_step_post_hook(_disable_dynamo(lambda *args: self._after_optimizer(*args)))
         self._is_closed = False
         self._arm()
 
