@@ -11,8 +11,8 @@ from memleak.units import format_exact_bytes
 KIB, MIB = 1024, 1024**2
 # Steady growth is convicted here, which gives windows and caches time to fill.
 PATIENCE = 1024
-# Native caches are larger: oneDNN alone keeps 1,024 kernels, one for each shape that it meets.
-NATIVE_PATIENCE = 4096
+# For noisy series, and for native caches: oneDNN alone keeps 1,024 kernels, one for each shape it meets.
+LONG_PATIENCE = 4096
 SLOWING_PATIENCE = 8192
 FRAGMENTATION_HINT = (
     "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer distinct shapes."
@@ -39,7 +39,7 @@ RULES = {
     # A logged number takes 32 bytes, and a few of those a step are ordinary. A kept function takes 160.
     "python": Rule("growth", "python", "Memory in Python objects", allowance=128, slack=KIB),
     # One autograd node takes about 500 bytes. malloc's own caches move the total by a few KiB.
-    "native": Rule("growth", "native", "The native heap", 256, 16 * KIB, NATIVE_PATIENCE),
+    "native": Rule("growth", "native", "The native heap", 256, 16 * KIB, LONG_PATIENCE),
     "shared": Rule("growth", "native", "Shared memory"),
     "fd": Rule("growth", "fd", "The number of open descriptors"),
     "thread": Rule("growth", "thread", "The number of threads"),
@@ -75,7 +75,6 @@ class Suspect:
     device: str
     trend: Trend
     blocks_per_step: float = 0
-    is_rate_rough: bool = False  # the block count convicted it, while noise hides the bytes
     python_per_step: float = 0  # the part of heap growth that lies in Python's own pools
 
     @property
@@ -96,8 +95,16 @@ class Suspect:
         return self.trend.state == "growing"
 
     @property
+    def is_rate_rough(self) -> bool:
+        """Swings blur the total, so the rate of the growing sites is the better one."""
+        return self.name == "tensor" and self.trend.is_rough
+
+    @property
     def patience(self) -> int:
-        return SLOWING_PATIENCE if self.trend.is_slowing else self.rule.patience
+        if self.trend.is_slowing:
+            return SLOWING_PATIENCE
+        may_be_wandering = self.trend.is_rough and not self.blocks_per_step
+        return LONG_PATIENCE if may_be_wandering else self.rule.patience
 
 
 def describe_rate(resource: str, per_step: float) -> str:
@@ -166,8 +173,8 @@ def _suspect(
     counted = assess(blocks.steps, blocks.values, is_count=True, final=final)
     if counted.state == "growing":
         if trend.state != "growing":
-            trend = dataclasses.replace(counted, per_step=trend.per_step, noise=trend.noise)
-        return Suspect(*key, trend, counted.per_step, is_rate_rough=trend.noise > 0)
+            trend = dataclasses.replace(counted, per_step=trend.per_step, noise=trend.noise, is_rough=True)
+        return Suspect(*key, trend, counted.per_step)
     if counted.state == "doubt" and trend.state == "flat":
         return Suspect(*key, dataclasses.replace(counted, per_step=trend.per_step))
     return suspect

@@ -7,7 +7,7 @@ Noise, accumulation and evaluation phases come back down and leave the floor alo
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, combinations, pairwise
 from statistics import median
 from typing import Literal
@@ -35,6 +35,7 @@ class Trend:
     gap: float = 1  # steps from one rise to the next
     is_slowing: bool = False
     noise: float = 0  # how far the floor wobbles
+    is_rough: bool = False  # swings blur the rate
     doubt: str = ""
 
 
@@ -65,20 +66,25 @@ class _Floor:
         self.slack = slack + 1e-3  # fractional allowances leave rounding errors
         excess = [value - allowance * step for step, value in zip(steps, values, strict=True)]
         self.levels = list(accumulate(reversed(excess), min))[::-1]
+        self._minima = self._block_minima()
         self.noise = self._noise()
         self.threshold = self.slack + 2 * self.noise
         self.is_mid_tooth = False
+        self.teeth = self.last_trough = 0  # how often it has dropped by much, and at which step last
         self.end = self._trusted_end()
         self.rises = [i for i in range(1, self.end + 1) if self.levels[i] - self.levels[i - 1] > 1e-3]
 
     def _index(self, step: float) -> int:
         return min(bisect_left(self.steps, step), len(self.steps) - 1)
 
+    def _block_minima(self) -> list[int]:
+        edges = [self._index(self.length * k / _NOISE_BLOCKS) for k in range(_NOISE_BLOCKS)]
+        blocks = (range(a, b) for a, b in pairwise([*edges, len(self.values)]) if b > a)
+        return [min(block, key=self.values.__getitem__) for block in blocks]
+
     def _noise(self) -> float:
         """The second largest fall between the minima of equal blocks. The largest may be a one-off."""
-        edges = [self._index(self.length * k / _NOISE_BLOCKS) for k in range(_NOISE_BLOCKS)]
-        minima = [min(self.values[a:b]) for a, b in pairwise([*edges, len(self.values)]) if b > a]
-        falls = sorted((earlier - later for earlier, later in pairwise(minima)), reverse=True)
+        falls = sorted((self.values[a] - self.values[b] for a, b in pairwise(self._minima)), reverse=True)
         return max(0, falls[1]) if len(falls) > 1 else 0
 
     def _trusted_end(self) -> int:
@@ -89,7 +95,9 @@ class _Floor:
         largest = max(falls, default=(0, 0))[0]
         if largest <= self.slack:
             return last
-        fall, trough = next(pair for pair in reversed(falls) if pair[0] >= largest / 2)
+        drops = [pair for pair in falls if pair[0] >= largest / 2]
+        self.teeth, (fall, trough) = len(drops), drops[-1]
+        self.last_trough = self.steps[trough]
         if trough < tail:
             # A climb that an earlier one matches in height and pace is one more tooth of a saw.
             climb = values[last] - values[trough]
@@ -117,7 +125,10 @@ class _Floor:
         first = bisect_left(times, times[-1] / 2)
         targets = (times[first] + (times[-1] - times[first]) * k / (_RISES - 1) for k in range(_RISES))
         marks = sorted({self.rises[bisect_right(times, target) - 1] for target in targets})
-        return (marks, len(times) - first) if len(marks) == _RISES else (self.rises[-_RISES:], _RISES)
+        count = max(_RISES, len(times) - first)
+        if len(marks) < _RISES:  # the rises are few, or bunched
+            marks = [self.rises[-count:][(count - 1) * k // (_RISES - 1)] for k in range(_RISES)]
+        return marks, count
 
     def growth(self) -> Trend | None:
         if len(self.rises) < _RISES:
@@ -130,28 +141,51 @@ class _Floor:
         if not is_active or span < min(self.length / 4, 384) or total <= self.slack:
             return None
         rates = self._rates(marks)
-        is_dense = count >= _DENSE
-        is_clockwork = max(rates) <= 1.02 * min(rates)
-        is_even = max(rates) <= 2 * min(rates)
+        spread = max(rates) / min(rates)
+        is_clockwork = spread <= 1.02
         if not is_clockwork and (total <= self.threshold or min(rates) * span <= self.threshold / 2):
             return None
-        rate = self.allowance + self._exact_rate(count, total / span if is_even else median(rates))
-        keeps_pace = rates[-1] >= 0.85 * rates[0] or (
-            rates[0] > 2 * rates[1] and rates[-1] >= 0.95 * rates[1]
+        estimate = total / span if spread <= 2 else median(rates)
+        exact = self._exact_rate(count, estimate)
+        is_rough = exact is None and (self.noise > 0 or self.teeth >= _RISES)
+        rate = self.allowance + (
+            exact or (is_rough and self._rate_of_minima(self.steps[first] / 2)) or estimate
         )
+        growing = Trend("growing", rate, gap, noise=self.noise, is_rough=is_rough)
         is_smooth = count > span / 2 and rates == sorted(rates)  # a rise on every step, and ever faster
-        if keeps_pace and (is_even or is_dense or is_smooth):
-            return Trend("growing", rate, gap, noise=self.noise)
+        if is_clockwork or is_smooth or self._keeps_pace(rates, first, is_dense=count >= _DENSE):
+            return growing
         if self.length >= MIN_SLOWING_STEPS and self._gains_in_every_doubling():
-            return Trend("growing", rate, gap, is_slowing=True, noise=self.noise)
+            return replace(growing, is_slowing=True)
         return None
 
-    def _exact_rate(self, count: int, estimate: float) -> float:
+    def _keeps_pace(self, rates: Sequence[float], first: int, *, is_dense: bool) -> bool:
+        """Say whether uneven growth is as fast at the end as it was before."""
+        ordered, half = sorted(rates), self._index(self.steps[first] / 2)
+        earlier = self._rates([half, first])[0] if half < first else 0
+        if not is_dense:  # a few rises must agree closely, or they are the tail of a filling cache
+            return ordered[3] <= 1.15 * ordered[0] and ordered[0] >= 0.5 * earlier
+        if (
+            ordered[2] <= 1.02 * ordered[0] and ordered[3] > 2 * ordered[0]
+        ):  # steady, but for one late allocation
+            return ordered[0] >= 0.5 * earlier
+        return rates[-1] >= 0.8 * min(rates[:2]) and median(rates) >= 0.85 * earlier
+
+    def _rate_of_minima(self, since: float) -> float:
+        """Under noise, the median slope between block minima is steadier than that between two ends."""
+        minima = [i for i in self._minima if self.steps[i] >= since]
+        slopes = [
+            (self.values[b] - self.values[a]) / (self.steps[b] - self.steps[a])
+            for a, b in combinations(minima, 2)
+        ]
+        return max(0, median(slopes) - self.allowance) if slopes else 0
+
+    def _exact_rate(self, count: int, estimate: float) -> float | None:
         """A temporary that is alive at one end would skew the estimate. Most pairs of rises agree exactly."""
         rises = self.rises[-count :: 1 + count // 24]
         slopes = Counter(round(self._rates(pair)[0], 6) for pair in combinations(rises, 2))
         slope, votes = slopes.most_common(1)[0]
-        return slope if votes >= slopes.total() / 4 and abs(slope - estimate) <= 0.1 * estimate else estimate
+        return slope if votes >= slopes.total() / 4 and abs(slope - estimate) <= 0.3 * estimate else None
 
     def _gains_in_every_doubling(self) -> bool:
         """Logarithmic growth gains as much in each doubling of the run. A filling cache gains less."""
@@ -173,18 +207,22 @@ class _Floor:
         can_wait = not final and self.length < NOISY_STEPS
         if can_wait and (self.noise > self.slack or self.is_mid_tooth):
             return "swings too much to judge yet"
+        if not final and 0 < self.teeth < _RISES and self.last_trough > self.length / 2:
+            return "has just dropped, which would hide a leak"
         if self._has_regular_rises():
             return "rises at regular intervals, but too seldom to be sure"
         top = self.levels[self.end]
-        rises = [i for i in self.rises if top - self.levels[i - 1] > self.threshold]
+        # A few long teeth make much noise, yet their troughs can be compared exactly.
+        threshold = self.slack if not final and 0 < self.teeth < _RISES + 2 else self.threshold
+        rises = [i for i in self.rises if top - self.levels[i - 1] > threshold]
         if not rises:
             return ""
         last = self.steps[rises[-1]]
         quiet = self.length - last
-        if quiet >= min(3 * last, last + 512):
+        if quiet >= max(MIN_ADAPTIVE_STEPS, min(3 * last, last + 512)):
             return ""
         recent = [i for i in rises if self.steps[i] > self.length * 7 / 16]
-        if not can_wait and not is_count and 0 < len(recent) <= 3:
+        if not can_wait and not is_count and 0 < len(recent) <= 3 and threshold == self.threshold:
             # A high-water mark creeps up for ever, by less and less.
             gain = top - self.levels[recent[0] - 1]
             if len(rises) > len(recent) and gain < 0.05 * self.values[self.end]:

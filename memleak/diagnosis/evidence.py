@@ -23,6 +23,7 @@ class Bound:
 class Evidence:
     sites: list[Site] = field(default_factory=list)
     retainers: list[str] = field(default_factory=list)
+    is_named: bool = False  # some retainer starts at a name
     hint: str | None = None
     bound: Bound | None = None
     resource: Resource | None = None  # where the diagnosis knows better than the series

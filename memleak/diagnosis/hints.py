@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from memleak.diagnosis.paths import LRU_CACHE, Path, is_keyed_by_id
+from memleak.diagnosis.paths import LRU_CACHE, Path, is_keyed_by_id, length_of
 from memleak.diagnosis.walk import is_array
 from memleak.tensors import is_node_type, is_tensor, storages_of
 from memleak.units import format_bytes
@@ -21,7 +21,10 @@ _HOOK_TABLE = re.compile(r"\._(\w+_)?hooks\w*$")
 
 def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> str | None:
     """`known` holds the objects seen so far by address."""
-    things, labels = path.things, path.labels
+    # What merely leads to the longest collection is not the cause.
+    lengths = [length_of(thing) or 0 for thing in path.things]
+    start = max(0, lengths.index(max(lengths)) - 1) if max(lengths) > 1 else 0
+    things, labels = path.things[start:], path.labels[start:]
     kinds = [type(thing) for thing in things]
     owners = (type(owner) for owner, label in zip(things, labels, strict=False) if _HOOK_TABLE.match(label))
     if any(issubclass(kind, torch.nn.Module | torch.Tensor | torch.optim.Optimizer) for kind in owners):

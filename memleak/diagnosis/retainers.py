@@ -71,6 +71,7 @@ def add_retainers(
     ranked = [entry for entry in ranked if entry[0] >= 0.05 * ranked[0][0]][:MAX_RETAINERS]
     evidence.retainers = [text for _, text, _ in ranked]
     top = ranked[0][2]
+    evidence.is_named = top is not None
     evidence.hint = hint_for(top, walk.visits, count_grows=count_grows) if top else orphan_hint
     bounds = [path.bound if path else None for _, _, path in ranked]
     if all(bounds):

@@ -48,6 +48,12 @@ class Places:
             self._places[stack] = place
         return self._places[stack]
 
+    def prefer(self, stack: Stack) -> None:
+        """One line can lead to many library frames. Show this stack's."""
+        self._via.pop(self.of(stack), None)
+        del self._places[stack]
+        self.of(stack)
+
     def group(self, by_stack: Mapping[Stack, int]) -> Counter[Place]:
         totals: Counter[Place] = Counter()
         for stack, size in by_stack.items():
@@ -99,6 +105,12 @@ class Census:
 
     step: int
     sizes: Mapping[Place, int]
+    by_stack: Mapping[Stack, int]
+
+
+def reference_census(censuses: Sequence[Census]) -> int:
+    """Go far enough back to hold a rise of a doubling buffer, and no further, to omit what has filled up."""
+    return max((i for i, census in enumerate(censuses) if census.step <= censuses[-1].step / 3), default=0)
 
 
 def growing_places(censuses: Sequence[Census]) -> dict[Place, tuple[int, float]]:
@@ -110,8 +122,7 @@ def growing_places(censuses: Sequence[Census]) -> dict[Place, tuple[int, float]]
         return {}
     early, late = len(censuses) // 2, len(censuses) - max(1, len(censuses) // 4)
     last = censuses[-1]
-    # Far enough back to hold a rise of a doubling buffer, and no further, to leave out what has filled up.
-    since = max((i for i, census in enumerate(censuses) if census.step <= last.step / 3), default=0)
+    since = reference_census(censuses)
     growing = {}
     for place in last.sizes:
         sizes = [census.sizes.get(place, 0) for census in censuses]

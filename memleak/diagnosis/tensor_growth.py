@@ -7,9 +7,10 @@ from collections.abc import Callable
 from memleak.diagnosis.evidence import PHASE_SECONDS, Evidence, Investigation, take_steps
 from memleak.diagnosis.hints import hint_for_loop
 from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
-from memleak.diagnosis.sites import Census, Place, Places, growing_places
+from memleak.diagnosis.sites import Census, Place, Places, growing_places, reference_census
 from memleak.diagnosis.walk import is_array
 from memleak.probes.base import Meter, TensorProbe
+from memleak.stacks import Stack
 
 _ENOUGH_CENSUSES = 4
 _CENSUS_SPACING = 2 ** (1 / 4)  # on a GPU each one takes a snapshot, so they thin out as the run goes on
@@ -34,9 +35,10 @@ class SiteTracker:
     def count(self, step: int) -> None:
         if self.censuses and self.censuses[-1].step >= step:
             return
-        sizes = self.places.group(self.probe.bytes_by_stack())
+        by_stack = self.probe.bytes_by_stack()
+        sizes = self.places.group(by_stack)
         sizes[Place(None, False)] += self._meter.read().live - sum(sizes.values())
-        self.censuses.append(Census(step, sizes))
+        self.censuses.append(Census(step, sizes, by_stack))
 
 
 def investigate_growth(
@@ -57,6 +59,12 @@ def investigate_growth(
             collect()
             tracker.count(step)
     growing = growing_places(tracker.censuses)
+    gains: Counter[Stack] = Counter()
+    if growing:
+        censuses = tracker.censuses
+        gains = Counter(censuses[-1].by_stack) - Counter(censuses[reference_census(censuses)].by_stack)
+    for stack, _ in reversed(gains.most_common()):
+        tracker.places.prefer(stack)
     sizes = {place: size for place, (size, _) in growing.items()}
     evidence = Evidence(
         sites=tracker.places.sites(sizes, ignored=False),
@@ -66,6 +74,8 @@ def investigate_growth(
     )
     blamed = {place for place in growing if not place.is_ignored}
     blocks = [block for block in tracker.probe.blocks() if tracker.places.of(block.stack) in blamed]
+    # A line that leaks may also allocate what is rightly alive, such as gradients.
+    blocks = [block for block in blocks if block.stack in gains or not block.stack] or blocks
     try:
         add_retainers(evidence, blocks, workload, count_grows=count_grows)
     except Exception as error:  # the sites are worth having alone

@@ -93,6 +93,7 @@ def add_growing_holders(
         if gain(root) >= max(least, 0.2 * gain(roots[0])):
             paths.append(writer.write(root.name, [link.thing for link in descend(root).path()]))
     evidence.retainers = list(dict.fromkeys(path.text for path in paths))
+    evidence.is_named = bool(paths)
     if paths:
         evidence.hint = hint_for(paths[0], walk.visits)
         evidence.bound = paths[0].bound if all(path.bound for path in paths) else None

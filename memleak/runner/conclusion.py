@@ -20,6 +20,7 @@ class Conclusion:
     series: list[Series]
     metrics: dict[str, float]
     cause: str | None  # why it stopped, unless the evidence or --steps decided
+    was_cut_short: bool = False  # by memleak, not by the workload
     checkpoints: Judgement = field(default_factory=Judgement)
 
     def inspect_checkpoints(self, folder: Path, settings: Settings) -> None:
@@ -56,7 +57,7 @@ def judge(
             f"A pass needs at least {MIN_STEPS} measured steps, and this run had {steps}."
         )
         judgement.doubts.append(_how_to_run(MIN_STEPS, conclusion, settings))
-    if conclusion.cause and (judgement.doubts or judgement.findings):
+    if conclusion.cause and (judgement.doubts or (judgement.findings and conclusion.was_cut_short)):
         ended = f"The run ended after {steps:,} steps because {conclusion.cause}."
         (judgement.doubts if judgement.verdict == "inconclusive" else judgement.notes).insert(0, ended)
     judgement.doubts = list(dict.fromkeys(judgement.doubts))

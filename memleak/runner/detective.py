@@ -1,6 +1,7 @@
 """Decides when a suspect is looked into, and steps that investigation along with the workload."""
 
 import contextlib
+import dataclasses
 import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -108,8 +109,10 @@ class Detective:
             evidence = Evidence(failure=f"{type(error).__name__}: {error}")
         self._current = None
         earlier = self.evidence.get(suspect.key)
-        if earlier and not evidence.retainers:  # a workload that has ended has let go of everything
-            evidence.retainers, evidence.hint, evidence.bound = earlier.retainers, earlier.hint, earlier.bound
+        # A workload that has ended has let go of its names.
+        if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):
+            kept = {name: getattr(earlier, name) for name in ("retainers", "is_named", "hint", "bound")}
+            evidence = dataclasses.replace(evidence, **kept)
         if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:
             self.evidence[suspect.key] = evidence
 

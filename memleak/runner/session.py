@@ -261,6 +261,7 @@ class Session:
             self.sampler.collect()
             detective.take_census()
         conclusion = self._conclusion = self._draw_conclusion(cause)
+        conclusion.was_cut_short = is_alive
         if self._peaks:
             self._peaks.close()
         if not self._is_settled:
