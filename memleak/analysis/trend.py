@@ -71,6 +71,7 @@ class _Floor:
         self.threshold = self.slack + 2 * self.noise
         self.is_mid_tooth = False
         self.teeth = self.last_trough = 0  # how often it has dropped by much, and at which step last
+        self._like_troughs: list[int] = []  # where it dropped by just as much as it did last
         self.end = self._trusted_end()
         self.rises = [i for i in range(1, self.end + 1) if self.levels[i] - self.levels[i - 1] > 1e-3]
 
@@ -98,6 +99,7 @@ class _Floor:
         drops = [pair for pair in falls if pair[0] >= largest / 2]
         self.teeth, (fall, trough) = len(drops), drops[-1]
         self.last_trough = self.steps[trough]
+        self._like_troughs = [i for size, i in drops if size == fall]
         if trough < tail:
             # A climb that an earlier one matches in height and pace is one more tooth of a saw.
             climb = values[last] - values[trough]
@@ -146,13 +148,14 @@ class _Floor:
         if not is_clockwork and (total <= self.threshold or min(rates) * span <= self.threshold / 2):
             return None
         estimate = total / span if spread <= 2 else median(rates)
-        exact = self._exact_rate(count, estimate)
+        is_continuous = count > span / 2
+        exact = (is_continuous and self._rate_of_troughs(estimate)) or self._exact_rate(count, estimate)
         is_rough = exact is None and (self.noise > 0 or self.teeth >= _RISES)
         rate = self.allowance + (
             exact or (is_rough and self._rate_of_minima(self.steps[first] / 2)) or estimate
         )
         growing = Trend("growing", rate, gap, noise=self.noise, is_rough=is_rough)
-        is_smooth = count > span / 2 and rates == sorted(rates)  # a rise on every step, and ever faster
+        is_smooth = is_continuous and rates == sorted(rates)  # a rise on every step, and ever faster
         if is_clockwork or is_smooth or self._keeps_pace(rates, first, is_dense=count >= _DENSE):
             return growing
         if self.length >= MIN_SLOWING_STEPS and self._gains_in_every_doubling():
@@ -165,9 +168,8 @@ class _Floor:
         earlier = self._rates([half, first])[0] if half < first else 0
         if not is_dense:  # a few rises must agree closely, or they are the tail of a filling cache
             return ordered[3] <= 1.15 * ordered[0] and ordered[0] >= 0.5 * earlier
-        if (
-            ordered[2] <= 1.02 * ordered[0] and ordered[3] > 2 * ordered[0]
-        ):  # steady, but for one late allocation
+        # Steady, but for one late allocation.
+        if ordered[2] <= 1.02 * ordered[0] and ordered[3] > 2 * ordered[0]:
             return ordered[0] >= 0.5 * earlier
         return rates[-1] >= 0.8 * min(rates[:2]) and median(rates) >= 0.85 * earlier
 
@@ -179,6 +181,14 @@ class _Floor:
             for a, b in combinations(minima, 2)
         ]
         return max(0, median(slopes) - self.allowance) if slopes else 0
+
+    def _rate_of_troughs(self, estimate: float) -> float | None:
+        """What an epoch collects and then frees steepens the floor, but cancels from trough to trough."""
+        troughs = [i for i in self._like_troughs if self.steps[i] >= self.length / 4]
+        if len(troughs) < 2 or self.steps[troughs[-1]] - self.steps[troughs[0]] < self.length / 8:
+            return None
+        (slope,) = self._rates([troughs[0], troughs[-1]])
+        return slope if abs(slope - estimate) <= 0.3 * estimate else None
 
     def _exact_rate(self, count: int, estimate: float) -> float | None:
         """A temporary that is alive at one end would skew the estimate. Most pairs of rises agree exactly."""

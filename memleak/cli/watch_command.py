@@ -62,9 +62,8 @@ def command(
     if flags["ranks"] and own_rank() is not None:
         raise UsageError("--ranks starts the ranks itself, so leave it out under torchrun.")
     located = locate(script, arguments, is_module=is_module)
-    outputs = Outputs(
-        {k: v if v == "-" else os.path.abspath(v) for k, v in outputs.paths.items()}
-    )  # it may chdir
+    # The script may change the working folder.
+    outputs = Outputs({k: v if v == "-" else os.path.abspath(v) for k, v in outputs.paths.items()})
     restore_streams = _lend_streams(outputs.takes_stdout)
 
     def report(results: "list[Result]") -> int:

@@ -54,9 +54,8 @@ def _preload() -> None:
 def _run(job_file: Path, orders: int, answers: int) -> int:
     job = pickle.loads(job_file.read_bytes())
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", DeprecationWarning
-        )  # BLAS threads are idle, and start again in the child
+        # BLAS threads are idle, and start again in the child.
+        warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
         try:
@@ -76,6 +75,7 @@ def _run(job_file: Path, orders: int, answers: int) -> int:
         if ended == pid:
             break
         if not ended and select.select([orders], [], [], 0.005)[0]:
+            _freeze_descendants()
             os.kill(pid, signal.SIGKILL)
             status = os.waitpid(pid, 0)[1]
             break
@@ -86,6 +86,13 @@ def _run(job_file: Path, orders: int, answers: int) -> int:
 def _prefer_as_oom_victim() -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _freeze_descendants() -> None:
+    """A rank that saw the others die would report that, in place of where it was stuck."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.suspend()
 
 
 def _kill_descendants() -> None:

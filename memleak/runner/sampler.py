@@ -15,9 +15,8 @@ from memleak.runner.buffer import Buffer
 from memleak.runner.saves import SaveWatcher
 
 _COUNTS = ("blocks", "fd", "thread", "process", "retries", "ooms")
-_SLOW_SAMPLES_PER_RUN = (
-    24  # the interval is this share of the steps so far, so their cost grows as log(steps)
-)
+# The interval is this share of the steps so far, so the cost of these samples grows as log(steps).
+_SLOW_SAMPLES_PER_RUN = 24
 _SLOW_CAPACITY = 1024
 
 

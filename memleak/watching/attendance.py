@@ -49,6 +49,7 @@ class Attendance:
         self._class_name: str | None = None
         self._after_import = AfterImport("torch", self._attach)
         self._is_over = False
+        self._reporting = threading.Lock()  # taken once, by the script's thread or by the clock's
         self.was_terminated = False
 
     def _attach(self) -> "Watcher":
@@ -101,6 +102,7 @@ class Attendance:
         if os.getpid() != pid:  # a child that the script forked
             sys.exit(0)
         self._is_over = True
+        self._reporting.acquire()
         return self._account(error)
 
     def _on_sigterm(self, *_: object) -> None:
@@ -128,7 +130,9 @@ class Attendance:
         while not self._is_over:
             time.sleep(min(0.2, timeout))
             last = self._watcher.last_progress if self._watcher else started
-            if last is not None and time.monotonic() - last > timeout and not self._is_over:
+            is_late = last is not None and time.monotonic() - last > timeout
+            if is_late and self._reporting.acquire(blocking=False):
+                self._is_over = True
                 self._on_hang(self._account_of_hang(timeout))
 
     def _account_of_hang(self, timeout: float) -> Account:
