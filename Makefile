@@ -1,22 +1,62 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+export CONSTRAINTS
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(shell cat $(CONSTRAINTS) pyproject.toml | cksum | cut -d' ' -f1)
 FIVE := lora-transposed-linear zero1-checkpoint clone-before-move int8-backward optimizer-reload
+# A file's tests share fixtures that each run many workloads, so a file stays on one worker.
+TEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Python:torch, at the ends of the ranges in pyproject.toml.
+MATRIX ?= 3.10:2.6.0 3.13:2.14.1
 
-.PHONY: run test lint
+.PHONY: run test lint gate baseline bench bench-rivals upstream matrix test-gpu
 
 run: $(READY)  ## Catch the five upstream faults and clear their fixes
 	$(BIN)/memleak run $(FIVE) --json reports/run.json --html reports/run.html
 
 test: $(READY)  ## Run the tests
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/python $(TEST) $(ARGS)
 
 lint: $(READY)  ## Run ruff on everything and mypy on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gate: $(READY)  ## Compare the built-ins with reports/baseline.json
+	$(BIN)/memleak gate --markdown reports/gate.md
+
+baseline: $(READY)  ## Record reports/baseline.json again
+	$(BIN)/memleak gate --update
+
+bench: $(READY)  ## Measure the speed targets
+	$(BIN)/pytest benchmarks -s --benchmark-json reports/bench.json $(ARGS)
+
+bench-rivals: $(READY)  ## Score other leak detectors on the corpus
+	$(BIN)/python benchmarks/rivals/compare.py
+
+upstream: $(READY)  ## Reproduce the faults in the released libraries
+	$(BIN)/python upstream/reproduce.py
+
+matrix: $(addprefix matrix-,$(subst :,-,$(MATRIX)))  ## Test the oldest and newest Python and torch
+
+# conda-forge has each Python, and CPU builds of torch that spare several GB of CUDA libraries.
+matrix-%: VERSIONS = $(subst -, ,$*)
+matrix-%:
+	test -x .envs/$@/bin/python || micromamba create --yes --quiet --prefix $(CURDIR)/.envs/$@ --channel conda-forge \
+		python=$(word 1,$(VERSIONS)) 'pytorch=$(word 2,$(VERSIONS))=cpu*' pip
+	.envs/$@/bin/python -m pip install --quiet torch==$(word 2,$(VERSIONS)) --editable '.[dev]'
+	.envs/$@/bin/python $(TEST) $(ARGS)
+
+# This environment sees the machine's own packages, so its torch is the one that fits the GPU.
+test-gpu:  ## Run the tests that need a GPU
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch finds no GPU.')"
+	$(PYTHON) -m venv .venv-gpu
+	$(PYTHON) -c "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\n')" \
+		> "$$(.venv-gpu/bin/python -c "import site; print(site.getsitepackages()[0])")/machine.pth"
+	.venv-gpu/bin/python -m pip install --quiet \
+		"torch==$$($(PYTHON) -c 'import torch; print(torch.__version__)')" --editable '.[dev]'
+	.venv-gpu/bin/python -m pytest -m cuda $(ARGS)
 
 $(READY):
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -1,0 +1,91 @@
+"""Runs memleak as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+WORKLOADS = Path(__file__).parent / "workloads"
+MEMLEAK = [sys.executable, "-m", "memleak"]
+
+needs_sim = pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch has no Python backends",
+)
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def results(self):
+        assert self.out, self.err
+        return json.loads(self.out)["results"]
+
+    @property
+    def result(self):
+        (only,) = self.results
+        return only
+
+    @property
+    def by_function(self):
+        return {result["name"].rpartition(":")[2]: result for result in self.results}
+
+
+def run(command, cwd=None, env=None, timeout=400):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def memleak(*arguments, **options):
+    return run([*MEMLEAK, *arguments], **options)
+
+
+def measured(command, *arguments, **options):
+    """Run a command on the CPU, unless the arguments say otherwise, with JSON on standard output."""
+    return memleak(command, "--device", "cpu", "--json", "-", *arguments, **options)
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path
+
+
+def only_finding(result):
+    assert result["verdict"] == "fail", result["reason"] or result["notes"]
+    (finding,) = result["findings"]
+    return finding
+
+
+def survivors(marker):
+    """Return the live processes that inherited MEMLEAK_TEST_MARKER=marker."""
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if (
+                process.environ().get("MEMLEAK_TEST_MARKER") == marker
+                and process.status() != psutil.STATUS_ZOMBIE
+            ):
+                found.append(process.cmdline())
+        except psutil.Error:
+            continue
+    return found

@@ -1,0 +1,41 @@
+"""memleak installed outside the checkout."""
+
+import shutil
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, run
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("memleak", "scenarios"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+        assert run(["git", *command.split()], cwd=folder).code == 0
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_a_built_in(repository, tmp_path, origin):
+    pip, source = [sys.executable, "-m", "pip"], f"git+{repository.as_uri()}"
+    if origin == "wheel":
+        assert run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, repository]).code == 0
+        (source,) = tmp_path.glob("*.whl")
+        files = [p for p in (ROOT / "memleak").rglob("*") if p.is_file() and "__pycache__" not in p.parts]
+        assert {str(path.relative_to(ROOT)) for path in files} <= set(zipfile.ZipFile(source).namelist())
+    site = tmp_path / "site-packages"
+    installed = run([*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, source])
+    assert installed.code == 0, installed.err
+    environment = {"PYTHONPATH": str(site), "MEMLEAK_CACHE_DIR": str(tmp_path / "cache")}
+    done = run(
+        [site / "bin" / "memleak", "run", "lora-transposed-linear", "--device", "cpu", "--json", "-"],
+        tmp_path,
+        environment,
+    )
+    assert (done.code, done.results[0]["probe"]) == (0, "counting-allocator")
+    assert done.results[0]["findings"][0]["sites"][0]["file"] == "site-packages/memleak/kernels/zero3.py"

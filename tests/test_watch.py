@@ -1,0 +1,140 @@
+"""`memleak watch` on a script that knows nothing of it."""
+
+import json
+import sys
+
+import pytest
+from support import WORKLOADS, measured, memleak, only_finding, run, write
+
+SCRIPT = WORKLOADS / "training_script.py"
+
+
+def watch(*habits, flags=(), **options):
+    return measured("watch", "--warmup", 0, *flags, SCRIPT, *habits, **options)
+
+
+def assert_is_the_planted_leak(result, per_step=12004):
+    finding = only_finding(result)
+    assert finding["per_step"] == per_step
+    assert finding["sites"][0]["source"] == "kept.append(torch.zeros(3001))"
+    assert "kept (list" in finding["retainers"][0]
+
+
+def test_the_script_runs_as_it_would_alone_and_epochs_raise_no_alarm(tmp_path):
+    bare = run([sys.executable, SCRIPT, "--steps", "x"])
+    watched = memleak("watch", "--json", tmp_path / "out.json", SCRIPT, "--steps", "x")
+    assert (watched.code, watched.out) == (0, bare.out) and bare.out.startswith("__main__")
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (result["steps"], result["counted"]) == (175, "optimizer steps")
+
+
+@pytest.mark.parametrize("habit", ["in-backward", "fork", "compile"])
+def test_a_leak_is_found_with_one_step_per_forward_call(habit):
+    done = watch(habit, "leak")
+    assert (done.code, done.result["steps"]) == (1, 180)
+    assert_is_the_planted_leak(done.result)
+
+
+def test_spawned_loader_workers_run():
+    done = watch("spawn")
+    assert (done.result["steps"], done.result["findings"]) == (180, []) and "__main__" in done.err
+
+
+def test_steps_stops_the_script():
+    done = watch("leak", flags=["--steps", 40])
+    assert (done.result["steps"], done.result["counted"]) == (
+        40,
+        "optimizer steps",
+    ) and "__main__" not in done.err
+
+
+@pytest.mark.parametrize("habit", ["ctrl-c", "oom"])
+def test_an_interrupted_or_exhausted_script_is_still_diagnosed(habit):
+    done = watch(habit, "leak")
+    assert (done.code, done.result["steps"]) == (1, 170)
+    assert_is_the_planted_leak(done.result)
+
+
+@pytest.mark.parametrize(
+    ("habit", "cause"), [("raise", "raised ValueError"), ("exit", "sys.exit(7)"), ("hang", "timed out")]
+)
+def test_the_scripts_failure_is_its_own(habit, cause):
+    done = watch(habit, flags=["--timeout", 12] if habit == "hang" else [])
+    assert (done.code, done.result["verdict"], done.result["steps"]) == (3, "error", 170)
+    assert cause in done.result["reason"]
+    assert "in misbehave" in done.result["traceback"] and "memleak/watching" not in done.result["traceback"]
+
+
+def test_steps_can_be_marked_by_hand():
+    result = watch("by-hand", "leak").result
+    assert (result["steps"], result["counted"]) == (90, "calls of memleak.step()")
+    assert_is_the_planted_leak(result, per_step=24008)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"), [("train_batch", 180), ("Head", 260), ("torch.nn.functional:mse_loss", 180)]
+)
+def test_step_on_picks_a_function_or_a_module(name, steps):
+    result = watch(flags=["--step-on", name]).result
+    assert (result["steps"], result["counted"]) == (steps, f"calls of {name}")
+
+
+def test_inference_counts_the_outermost_model_and_runs_as_a_module(tmp_path):
+    write(
+        tmp_path / "serving" / "__main__.py",
+        """
+        import torch
+        from torch import nn
+        nn.Linear(2, 2)(torch.zeros(2))
+        model, squash, answers = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), nn.Softmax(0), []
+        with torch.inference_mode():
+            for _ in range(100):
+                answers.append(squash(model(torch.zeros(8))))
+        """,
+    )
+    result = measured("watch", "-m", "serving", cwd=tmp_path).result
+    finding = only_finding(result)
+    assert (result["counted"], finding["per_step"]) == ("forward calls of Sequential", 32)
+    assert finding["retainers"][0].startswith("answers (list, 100 items)")
+
+
+def test_saved_checkpoints_are_inspected_wherever_the_script_goes(tmp_path):
+    (tmp_path / "saves").mkdir()
+    done = memleak("watch", "--checkpoints", "saves", "--json", "out.json", SCRIPT, "save", cwd=tmp_path)
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (done.code, only_finding(result)["kind"], result["metrics"]["wasted_bytes"]) == (
+        1,
+        "checkpoint_bloat",
+        399_960,
+    )
+
+
+def test_a_script_without_steps_gets_no_verdict(tmp_path):
+    done = measured("watch", write(tmp_path / "idle.py", "print('hello')\n"))
+    assert (done.code, done.result["verdict"]) == (3, "inconclusive") and "--step-on" in done.result["reason"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["training_scirpt.py"], "Did you mean 'training_script.py'"),
+        (["--step-on", "train_bacth", SCRIPT], "Did you mean 'train_batch'"),
+    ],
+)
+def test_bad_usage_exits_2(arguments, message):
+    done = memleak("watch", *arguments, cwd=WORKLOADS)
+    assert done.code == 2 and message in done.err
+
+
+def test_its_own_memory_stays_bounded_over_a_million_steps(tmp_path):
+    script = """
+        import memleak, psutil, torch
+        for step in range(1_000_000):
+            memleak.step()
+            if step == 20_000:
+                before = psutil.Process().memory_info().rss
+        assert psutil.Process().memory_info().rss - before < 4 * 2**20
+    """
+    result = measured("watch", write(tmp_path / "long.py", script)).result
+    assert (result["verdict"], result["steps"]) == ("pass", 999_995)
+    assert max(len(series["steps"]) for series in result["series"]) <= 4096
