@@ -137,7 +137,10 @@ def _intercept_benchmark(benchmark: Any, trial: Trial) -> None:
 
     class Measured(type(benchmark)):  # type: ignore[misc]
         def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-            _measured(function, trial)(*args, **kwargs)
+            def one_round() -> None:  # a result that outlived its step would hide the next step's peak
+                function(*args, **kwargs)
+
+            _measured(one_round, trial)()
             return super().__call__(function, *args, **kwargs)
 
         def pedantic(
