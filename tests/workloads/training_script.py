@@ -47,8 +47,7 @@ def main():
     loader = DataLoader(Samples(), batch_size=4, **workers if context else {})
     kept, step = [], 0
     with torch.no_grad():
-        for batch in [torch.zeros(4, 16)] * 50:
-            model(batch)
+        scores = [model(torch.zeros(64, 16)) for _ in range(10)]
     compiled = torch.compile(lambda batch: model(batch), backend="eager") if "compile" in HABITS else model
     for _ in range(3):
         epoch_outputs = []
