@@ -1,53 +1,10 @@
 """`memleak inspect` against `torch.load`, and how it scales. Each figure is for a whole process."""
 
-import subprocess
-import sys
-import time
-
 import pytest
 import torch
+from commands import GIB, MEMLEAK, MIB, Command, compare
 
-MIB, GIB = 2**20, 2**30
-ROUNDS = 5
-# The child reports its own peak: `ru_maxrss` would start from this process's, which has torch in it.
-REPORT_PEAK = """
-import atexit, re, sys
-status = lambda: open("/proc/self/status").read()
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status())[1], file=sys.stderr))
-"""
-MEMLEAK = "from memleak.cli import main; main()"
 LOAD = "import torch; torch.load(sys.argv[1], weights_only=True)"
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-
-
-class Command:
-    """A process that is run again and again, and keeps its best time and its highest peak."""
-
-    def __init__(self, code, *args, exit_code=0):
-        self.argv = [sys.executable, "-c", REPORT_PEAK + code, *map(str, args)]
-        self.exit_code = exit_code
-        self.seconds, self.peak_bytes = float("inf"), 0
-
-    def __call__(self):
-        start = time.perf_counter()
-        child = subprocess.run(self.argv, capture_output=True, text=True)
-        self.seconds = min(self.seconds, time.perf_counter() - start)
-        assert child.returncode == self.exit_code, child.stdout + child.stderr
-        self.peak_bytes = max(self.peak_bytes, 1024 * int(child.stderr.split()[-1]))
-
-
-def compare(benchmark, measured, reference, rounds=ROUNDS):
-    """Run the two in turns, so that a busy machine slows both alike, and return the ratio of times."""
-    benchmark.pedantic(measured, setup=reference, rounds=rounds)
-    benchmark.extra_info.update(
-        seconds=round(measured.seconds, 3),
-        peak_mib=round(measured.peak_bytes / MIB, 1),
-        reference_seconds=round(reference.seconds, 3),
-        reference_peak_mib=round(reference.peak_bytes / MIB, 1),
-    )
-    print(f"\n{benchmark.name}: {benchmark.extra_info}")
-    return measured.seconds / reference.seconds
 
 
 @pytest.fixture

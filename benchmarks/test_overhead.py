@@ -1,0 +1,88 @@
+"""What measuring costs a workload that passes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import MEMLEAK, Command, compare, report
+
+HERE = Path(__file__).parent
+BURSTS = 64
+FIXED_COST = """
+import time, torch
+for _ in range(2):
+    start = time.perf_counter()
+    import memleak
+    memleak.check(lambda: None, device="cpu").raise_for_findings()
+    print(time.perf_counter() - start)
+"""
+SMALL_SCRIPT = f"""
+import sys, torch
+sys.path.insert(0, {str(HERE)!r})
+from loops import mlp
+torch.set_num_threads(1)
+step = mlp()
+for _ in range(10_000):
+    step()
+"""
+
+
+class Loop:
+    def __init__(self, workload, steps, *flags):
+        self.steps, self.seconds = steps, 0
+        arguments = [HERE / "loops.py", workload, "--steps", steps, "--burst", steps // BURSTS, *flags]
+        self.process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
+
+    def burst(self):
+        self.process.stdin.write(b"\n")
+        self.seconds += float(self.process.stdout.readline())
+
+    def seconds_per_step(self):
+        self.process.communicate(b"\n")
+        assert self.process.returncode == 0
+        return self.seconds / self.steps
+
+
+def in_turns(benchmark, measured, reference):
+    """Return the ratio of the times per step. They hold every sample and review, from the first step on."""
+    benchmark.pedantic(measured.burst, setup=reference.burst, rounds=BURSTS)
+    cost, base = measured.seconds_per_step(), reference.seconds_per_step()
+    report(benchmark, ratio=round(cost / base, 3), ms=round(1e3 * cost, 4), reference_ms=round(1e3 * base, 4))
+    return cost / base
+
+
+@pytest.mark.parametrize(("workload", "steps", "target"), [("mlp", 4096, 1.15), ("transformer", 1024, 1.02)])
+def test_a_passing_check_against_the_bare_loop(benchmark, workload, steps, target):
+    assert in_turns(benchmark, Loop(workload, steps, "--check"), Loop(workload, steps)) <= target
+
+
+def test_the_fixed_cost_of_a_check(benchmark):
+    """A whole adaptive check of an empty step: the first in a process, and a later one."""
+    times = []
+
+    def twice():
+        times.append(list(map(float, subprocess.check_output([sys.executable, "-c", FIXED_COST]).split())))
+
+    benchmark.pedantic(twice, rounds=3)
+    first, later = map(min, zip(*times, strict=True))
+    report(benchmark, first_seconds=round(first, 3), later_seconds=round(later, 3))
+    assert later < first  # the probe is installed once
+
+
+def test_watch_against_the_bare_script(benchmark, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(SMALL_SCRIPT)
+    assert compare(benchmark, Command(MEMLEAK, "watch", script), Command(SMALL_SCRIPT), rounds=3) <= 1.15
+
+
+# An empty step leaves only memleak's own cost, so nothing hides a rise in it.
+def test_ten_times_the_steps(benchmark):
+    assert in_turns(benchmark, Loop("empty", 40960, "--check"), Loop("empty", 4096, "--check")) <= 1.5
+
+
+def test_ten_times_the_live_objects(benchmark):
+    many, fewer = (Loop("empty", 4096, "--check", "--objects", count) for count in (1_000_000, 100_000))
+    assert in_turns(benchmark, many, fewer) <= 1.5
