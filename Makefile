@@ -8,7 +8,7 @@ FIVE := lora-transposed-linear zero1-checkpoint clone-before-move int8-backward 
 # A file's tests share fixtures that each run many workloads, so a file stays on one worker.
 TEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # Python:torch, at the ends of the ranges in pyproject.toml.
-MATRIX ?= 3.10:2.6.0 3.13:2.14.1
+MATRIX ?= 3.10:2.6.0 3.13:2.14.1 3.14:2.10.0
 
 .PHONY: run test lint gate baseline bench bench-rivals upstream matrix test-gpu
 
@@ -61,5 +61,6 @@ test-gpu:  ## Run the tests that need a GPU
 $(READY):
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev]'
+	$(BIN)/python -m compileall -q memleak scenarios
 	rm -f $(VENV)/.ready-*
 	touch $@
