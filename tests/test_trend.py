@@ -174,9 +174,10 @@ def test_a_temporary_in_the_last_sample_leaves_the_rate_exact():
 
 
 @pytest.mark.parametrize("length", [130, 180, 1000])
-def test_what_an_epoch_frees_is_no_part_of_the_rate(length):
-    values = [12004 * step + 256 * (step % 60) for step in range(length)]
-    assert assess(range(length), values, final=True).per_step == 12004
+@pytest.mark.parametrize("rate", [12004, 256 * 59, 24008], ids=["drops", "pauses", "never drops"])
+def test_what_an_epoch_frees_is_no_part_of_the_rate(length, rate):
+    values = [rate * step + 256 * (step % 60) for step in range(length)]
+    assert assess(range(length), values, final=True).per_step == rate
 
 
 def test_a_late_rise_is_doubt_when_the_run_cannot_go_on():

@@ -71,7 +71,6 @@ class _Floor:
         self.threshold = self.slack + 2 * self.noise
         self.is_mid_tooth = False
         self.teeth = self.last_trough = 0  # how often it has dropped by much, and at which step last
-        self._like_troughs: list[int] = []  # where it dropped by just as much as it did last
         self.end = self._trusted_end()
         self.rises = [i for i in range(1, self.end + 1) if self.levels[i] - self.levels[i - 1] > 1e-3]
 
@@ -99,7 +98,6 @@ class _Floor:
         drops = [pair for pair in falls if pair[0] >= largest / 2]
         self.teeth, (fall, trough) = len(drops), drops[-1]
         self.last_trough = self.steps[trough]
-        self._like_troughs = [i for size, i in drops if size == fall]
         if trough < tail:
             # A climb that an earlier one matches in height and pace is one more tooth of a saw.
             climb = values[last] - values[trough]
@@ -182,9 +180,18 @@ class _Floor:
         ]
         return max(0, median(slopes) - self.allowance) if slopes else 0
 
+    def _like_troughs(self) -> list[int]:
+        """Where it fell behind its usual pace by just as much as it did last. A fast leak hides the drop."""
+        moves = [(b - a, y - x) for (a, x), (b, y) in pairwise(zip(self.steps, self.values, strict=True))]
+        pace = median(gain / span for span, gain in moves if span)
+        lags = [round(pace * span - gain, 3) for span, gain in moves]
+        least = max(max(lags) / 2, self.slack)
+        dips = [i for i, lag in enumerate(lags) if lag >= least]
+        return [i + 1 for i in dips if lags[i] == lags[dips[-1]]]
+
     def _rate_of_troughs(self, estimate: float) -> float | None:
         """What an epoch collects and then frees steepens the floor, but cancels from trough to trough."""
-        troughs = [i for i in self._like_troughs if self.steps[i] >= self.length / 4]
+        troughs = [i for i in self._like_troughs() if self.steps[i] >= self.length / 4]
         if len(troughs) < 2 or self.steps[troughs[-1]] - self.steps[troughs[0]] < self.length / 8:
             return None
         (slope,) = self._rates([troughs[0], troughs[-1]])
