@@ -16,6 +16,9 @@ class Reading(NamedTuple):
     blocks: int
 
 
+Counters = tuple[int, int, int]  # a Reading without the cost of its names
+
+
 class TensorProbe(ABC):
     """Counts the tensor bytes of one device. There is one per device and process."""
 
@@ -29,7 +32,7 @@ class TensorProbe(ABC):
         self._tracers = 0
 
     @abstractmethod
-    def _take_reading(self, reset_peak: bool) -> Reading: ...
+    def _take_reading(self, reset_peak: bool) -> Counters: ...
 
     @abstractmethod
     def freed_bytes(self) -> int:
@@ -102,10 +105,13 @@ class Meter:
         probe._meters.append(weakref.ref(self, probe._meters.remove))
 
     def read(self) -> Reading:
+        return Reading(*self.read_counters())
+
+    def read_counters(self) -> Counters:
         live, peak, blocks = self.probe._take_reading(self._reset_peak)
         for reference in self.probe._meters:
             meter = reference()
             if meter is not None and peak > meter._peak:
                 meter._peak = peak
         peak, self._peak = max(self._peak, live), 0
-        return Reading(live, peak, blocks)
+        return live, peak, blocks

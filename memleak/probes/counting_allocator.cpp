@@ -11,6 +11,7 @@
 #include <memory_resource>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 // From Python's stable ABI, declared here so that users need no Python headers.
@@ -24,6 +25,9 @@ void* PyFrame_GetCode(void*);
 int PyFrame_GetLineNumber(void*);
 void Py_IncRef(void*);
 void Py_DecRef(void*);
+int PyObject_IsTrue(void*);
+void* Py_BuildValue(const char*, ...);
+void* PyCFunction_NewEx(void*, void*, void*);
 }
 
 namespace {
@@ -44,6 +48,24 @@ struct Pages : std::pmr::memory_resource {
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 };
 
+// Each tensor takes and returns one node of the table, and the standard pool is slow to take one back.
+struct Nodes : std::pmr::memory_resource {
+  static constexpr size_t kSize = 32;
+  std::pmr::memory_resource* upstream;
+  void* spare = nullptr;  // each spare node begins with the address of the next
+
+  explicit Nodes(std::pmr::memory_resource* upstream) : upstream(upstream) {}
+  void* do_allocate(size_t bytes, size_t alignment) override {
+    if (bytes > kSize) return upstream->allocate(bytes, alignment);
+    return spare ? std::exchange(spare, *static_cast<void**>(spare)) : upstream->allocate(kSize);
+  }
+  void do_deallocate(void* start, size_t bytes, size_t alignment) override {
+    if (bytes > kSize) return upstream->deallocate(start, bytes, alignment);
+    *static_cast<void**>(start) = std::exchange(spare, start);
+  }
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
+
 struct Block {
   int64_t size;
   int64_t stack;  // 0 when unknown
@@ -58,7 +80,8 @@ struct State {
   std::mutex lock;
   Pages pages;
   std::pmr::unsynchronized_pool_resource pool{&pages};
-  std::pmr::unordered_map<void*, Block> blocks{&pool};
+  Nodes nodes{&pool};
+  std::pmr::unordered_map<void*, Block> blocks{&nodes};
   int64_t live = 0, peak = 0;
 
   std::pmr::unordered_map<uint64_t, int64_t> stack_by_hash{&pool};
@@ -167,6 +190,17 @@ int64_t copy_out(const std::pmr::vector<int64_t>& numbers, int64_t* out, int64_t
   return numbers.size();
 }
 
+void* read_counters(void*, void* reset_peak) {
+  bool resets = PyObject_IsTrue(reset_peak);
+  long long live, peak, blocks;
+  {
+    Guard guard(state.lock);
+    live = state.live, peak = state.peak, blocks = state.blocks.size();
+    if (resets) state.peak = state.live;
+  }
+  return Py_BuildValue("LLL", live, peak, blocks);  // may collect garbage, so the lock is not held
+}
+
 }  // namespace
 
 extern "C" {
@@ -198,12 +232,16 @@ void memleak_adopt(c10::StorageImpl* storage) {
 
 void memleak_disown(void* address) { forget(address); }
 
-void memleak_read(int64_t* out, int64_t reset_peak) {
-  Guard guard(state.lock);
-  out[0] = state.live;
-  out[1] = state.peak;
-  out[2] = state.blocks.size();
-  if (reset_peak) state.peak = state.live;
+// It is called on every step, so it is a Python built-in, which costs a fraction of a ctypes call.
+void* memleak_reader() {
+  constexpr int kOneArgument = 8;  // METH_O
+  static struct {
+    const char* name;
+    void* (*function)(void*, void*);
+    int flags;
+    const char* doc;
+  } definition{"read_counters", read_counters, kOneArgument, nullptr};
+  return PyCFunction_NewEx(&definition, nullptr, nullptr);
 }
 
 int64_t memleak_freed_here() { return freed_here; }

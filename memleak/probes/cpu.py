@@ -2,11 +2,12 @@
 
 import ctypes
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from memleak.probes.base import Reading, TensorProbe
+from memleak.probes.base import Counters, TensorProbe
 from memleak.probes.build import BuildError, load_library
 from memleak.stacks import Block, Stack
 
@@ -38,7 +39,6 @@ class CountingProbe(HostTensorProbe):
             "freed_here": [],
             "adopt": [pointer],
             "disown": [pointer],
-            "read": [pointer, number],
             "set_tracing": [number],
             "blocks": [pointer, number],
             "bytes_by_stack": [pointer, number],
@@ -49,15 +49,16 @@ class CountingProbe(HostTensorProbe):
             function.argtypes, function.restype = arguments, number
         if not library.memleak_install():
             raise BuildError("another CPU allocator has taken torch's place")
-        self._counters = (ctypes.c_int64 * 3)()
+        library.memleak_reader.restype = ctypes.py_object
+        self._read_counters: Callable[[bool], Counters] = library.memleak_reader()
         self._stacks: dict[int, Stack] = {}
 
-    def _take_reading(self, reset_peak: bool) -> Reading:
-        self._library.memleak_read(self._counters, reset_peak)
-        return Reading(*self._counters[:])
+    def _take_reading(self, reset_peak: bool) -> Counters:
+        return self._read_counters(reset_peak)
 
     def host_bytes(self) -> int:
-        return self._take_reading(False).live
+        live, _, _ = self._read_counters(False)
+        return live
 
     def freed_bytes(self) -> int:
         return int(self._library.memleak_freed_here())

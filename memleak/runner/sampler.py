@@ -34,7 +34,7 @@ class Track:
         self._peak: int | None = None
 
     def sample(self, step: int) -> None:
-        live, peak, blocks = self._meter.read()
+        live, peak, blocks = self._meter.read_counters()
         live, peak = live - self._zero, peak - self._zero
         if step <= 0:
             self._setup_peak = max(self._setup_peak, peak)
@@ -121,7 +121,12 @@ class Sampler:
         """Collect garbage, and read every counter that costs too much for each step."""
         if not self._buffers:
             self.collector.freeze_survivors()
-        self.keep_house(lambda: self._read_slow_counters(skip_native))
+        known = len(self._buffers)
+        # The heaps are the dearest to read, and only a new series or the list of saves takes any of them.
+        self.keep_house(
+            lambda: self._read_slow_counters(skip_native),
+            took_heap=lambda: len(self._buffers) != known or self._saves is not None,
+        )
         # A fixed interval could beat against the workload's own period and show a slow climb.
         interval = 1 + self.step / _SLOW_SAMPLES_PER_RUN
         self._next_slow = self.step + max(1, round(interval * self._jitter.uniform(0.5, 1.5)))
@@ -160,20 +165,21 @@ class Sampler:
                 self._buffer((name, "host")).add(self._last_heap_step, value)
         self.are_heaps_disturbed = False
 
-    def keep_house(self, work: Callable[[], None]) -> None:
+    def keep_house(self, work: Callable[[], None], took_heap: Callable[[], bool] = lambda: True) -> None:
         """Do the harness's own work, and keep the heap that it takes out of the workload's series.
 
         Both readings are taken in the same way and into arrays, since one stray object would add up.
         """
-        self.collect()
-        self._read_heaps(self._heaps_before)
+        self._note_heaps(self._heaps_before)
         work()
-        self.collect()
-        self._read_heaps(self._heaps_after)
+        if not took_heap():
+            return
+        self._note_heaps(self._heaps_after)
         for index, after in enumerate(self._heaps_after):
             self._own_heaps[index] += after - self._heaps_before[index]
 
-    def _read_heaps(self, into: "array[int]") -> None:
+    def _note_heaps(self, into: "array[int]") -> None:
+        self.collect()
         for index, read in enumerate(self.host.heaps.values()):
             into[index] = read()
 

@@ -23,6 +23,9 @@ class StepKind(NamedTuple):
     generation: int = 0
 
 
+_OPTIMIZER_STEPS = StepKind(OPTIMIZER, "optimizer steps")
+
+
 def has_optimizer(kind: Any = torch.optim.Optimizer) -> bool:
     """torch hooks the `step` of each optimizer class when it is first instantiated."""
     return getattr(kind.step, "hooked", False) or any(map(has_optimizer, kind.__subclasses__()))
@@ -126,7 +129,7 @@ class StepFinder:
         self._has_forward = False
         self._arm()
         if is_step:
-            self._on_step(StepKind(OPTIMIZER, "optimizer steps"))
+            self._on_step(_OPTIMIZER_STEPS)
 
 
 def _has_parameters(module: torch.nn.Module) -> bool:
