@@ -1,11 +1,15 @@
 """Times whole processes against each other. It reads their peak memory from /proc, so it needs Linux."""
 
+import os
+import select
+import signal
 import subprocess
 import sys
 import time
 
 MIB, GIB = 2**20, 2**30
 ROUNDS = 5
+SLICE_SECONDS = 0.05
 # The child reports its own peak: `ru_maxrss` would start from this process's, which has torch in it.
 REPORT_PEAK = """
 import atexit, re, sys
@@ -29,6 +33,30 @@ class Command:
         self.seconds = min(self.seconds, time.perf_counter() - start)
         assert child.returncode == self.exit_code, child.stdout + child.stderr
         self.peak_bytes = max(self.peak_bytes, 1024 * int(child.stderr.split()[-1]))
+
+
+def run_in_slices(*commands):
+    """Let long commands take short turns on one core, and return the seconds that each was let run."""
+    running, seconds = {}, dict.fromkeys(commands, 0)
+    for command in commands:
+        child = running[command] = subprocess.Popen(command.argv, stderr=subprocess.DEVNULL)
+        child.send_signal(signal.SIGSTOP)
+        os.sched_setaffinity(child.pid, {max(os.sched_getaffinity(0))})
+    try:
+        while running:
+            for command, child in list(running.items()):
+                end, start = os.pidfd_open(child.pid), time.perf_counter()
+                child.send_signal(signal.SIGCONT)
+                has_ended = select.select([end], [], [], SLICE_SECONDS)[0]
+                child.send_signal(signal.SIGSTOP)
+                seconds[command] += time.perf_counter() - start
+                os.close(end)
+                if has_ended:
+                    assert running.pop(command).wait() == command.exit_code
+    finally:
+        for child in running.values():
+            child.kill()
+    return list(seconds.values())
 
 
 def report(benchmark, **figures):

@@ -5,6 +5,7 @@ and a change in the machine's speed hits both alike.
 """
 
 import argparse
+import os
 import sys
 import time
 
@@ -66,6 +67,7 @@ def main():
     step = globals()[options.workload]()
     for _ in range(5):
         step()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ in speed, so all loops share one
     paced = in_bursts(step, options.burst)
     if options.check:
         import memleak
