@@ -51,13 +51,14 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
 
 def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
     """Return the references that a tensor keeps in C++, where the garbage collector cannot see them."""
-    with torch._C.DisableTorchFunction():
-        links = [("._base", _BASE._base.__get__(tensor))]
-        with contextlib.suppress(RuntimeError):  # a view whose base was changed in place
-            node = _BASE.grad_fn.__get__(tensor)
-            links.append((".grad_fn", node))
-            if node is None or _BASE.retains_grad.__get__(tensor):
-                links.append((".grad", _BASE.grad.__get__(tensor)))
+    links: list[tuple[str, Any]] = []
+    # torch raises for an undefined tensor, and for a view whose base was changed in place.
+    with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+        links.append(("._base", _BASE._base.__get__(tensor)))
+        node = _BASE.grad_fn.__get__(tensor)
+        links.append((".grad_fn", node))
+        if node is None or _BASE.retains_grad.__get__(tensor):
+            links.append((".grad", _BASE.grad.__get__(tensor)))
     return [(label, target) for label, target in links if target is not None]
 
 

@@ -12,6 +12,7 @@ import memleak
 from ._training import STEPS, Steps, batch, descend, loss_of, mlp
 
 WIDTH = 256
+_REQUIRES = ["torch>=2.10"]  # the oldest that was tried in which FSDP2 runs on a CPU
 
 
 def _train(device: torch.device, width: int, *, keep_weights: bool) -> Steps:
@@ -32,13 +33,13 @@ def _train(device: torch.device, width: int, *, keep_weights: bool) -> Steps:
         yield
 
 
-@memleak.scenario(steps=STEPS, ranks=2, expect=["growth"])
+@memleak.scenario(steps=STEPS, ranks=2, expect=["growth"], requires=_REQUIRES)
 def faulty(device: torch.device, width: int = WIDTH) -> Steps:
     """Every step gathers one layer's weight to look at it, and all the copies are kept."""
     yield from _train(device, width, keep_weights=True)
 
 
-@memleak.scenario(ranks=2)
+@memleak.scenario(ranks=2, requires=_REQUIRES)
 def fixed(device: torch.device, width: int = WIDTH) -> Steps:
     """Only the latest copy is kept. FSDP2's own gathers and releases leave nothing behind."""
     yield from _train(device, width, keep_weights=False)

@@ -16,10 +16,8 @@ ROOT = Path(__file__).parents[1]
 WORKLOADS = Path(__file__).parent / "workloads"
 MEMLEAK = [sys.executable, "-m", "memleak"]
 
-needs_sim = pytest.mark.skipif(
-    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch has no Python backends",
-)
+HAS_SIM = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
+needs_sim = pytest.mark.skipif(not HAS_SIM, reason="this torch has no Python backends")
 
 
 @dataclass

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from support import measured
 
 CORPUS = Path(__file__).parent / "corpus"
@@ -20,10 +21,22 @@ HINTS = {
     "ctx_output_attribute": "save_for_backward",
     "autocast_cache_not_cleared": "C++",
 }
+# One uses a setting that torch 2.6 lacks, and the other is a leak in torch itself that 2.10 did not have.
+OLDEST_TORCH = {"compile_recompiles": "2.7", "config_patch_each_step": "2.13"}
 
 
 def target_of(row):
     return f"{row['case']}.py:{row['function']}"
+
+
+def cases(*, leaks):
+    for row in ROWS:
+        oldest = OLDEST_TORCH.get(row["case"], "2")
+        too_old = pytest.mark.skipif(
+            torch.__version__ < oldest, reason=f"its label holds from torch {oldest}"
+        )
+        if row["leaks"] == leaks:
+            yield pytest.param(row, id=target_of(row), marks=too_old)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -34,13 +47,13 @@ def results(request):
     return {result["name"]: result for result in done.results}
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if not row["leaks"]], ids=target_of)
+@pytest.mark.parametrize("row", list(cases(leaks=False)))
 def test_a_healthy_workload_passes(results, row):
     result = results[target_of(row)]
     assert result["verdict"] == "pass", result["reason"] or result["findings"]
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if row["leaks"]], ids=target_of)
+@pytest.mark.parametrize("row", list(cases(leaks=True)))
 def test_a_leak_gives_one_finding_with_its_rate_line_and_retainer(results, row):
     result = results[target_of(row)]
     assert result["verdict"] == "fail", result["reason"]

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from support import HAS_SIM, needs_sim
 
 OTHER_SIZES = Path(__file__).parent / "kernels" / "other_sizes.py"
 FIVE = [
@@ -17,8 +19,10 @@ FIVE = [
     "int8-backward",
     "optimizer-reload",
 ]
+ON_A_DEVICE = ["clone-before-move", "optimizer-reload"]
 FLOAT32 = 4
 MIB = 2**20
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.10", reason="FSDP2 needs a GPU in this torch")
 
 
 def run(*targets):
@@ -62,9 +66,13 @@ def assert_checkpoint(result, tensor_bytes, wasted_bytes):
     assert metrics["file_bytes"] > tensor_bytes + wasted_bytes
 
 
+def unless_skipped(name, verdict):
+    return "skipped" if name.partition(":")[0] in ON_A_DEVICE and not HAS_SIM else verdict
+
+
 def test_every_variant_gets_its_verdict(results):
     verdicts = {name: result["verdict"] for name, result in results.items() if ":" in name}
-    assert verdicts == {
+    expected = {
         **{f"{name}:faulty": "fail" for name in FIVE},
         **{f"{name}:fixed": "pass" for name in FIVE},
         "lora-transposed-linear:untransposed": "pass",
@@ -73,17 +81,23 @@ def test_every_variant_gets_its_verdict(results):
         "int8-backward:keeps_copies": "fail",
         "optimizer-reload:paged": "fail",
     }
+    assert verdicts == {name: unless_skipped(name, verdict) for name, verdict in expected.items()}
 
 
 @pytest.mark.parametrize("name", FIVE)
 def test_faulty_alone_exits_1(name):
     code, [result] = run(f"{name}:faulty")
-    assert (code, result["verdict"]) == (1, "fail")
+    assert (code, result["verdict"]) == (
+        (1, "fail") if HAS_SIM or name not in ON_A_DEVICE else (3, "skipped")
+    )
 
 
 def test_fixed_alone_exits_0():
     code, results = run(*(f"{name}:fixed" for name in FIVE))
-    assert (code, [result["verdict"] for result in results]) == (0, ["pass"] * 5)
+    assert (code, [result["verdict"] for result in results]) == (
+        0,
+        [unless_skipped(name, "pass") for name in FIVE],
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,6 +114,7 @@ def test_every_zero1_shard_holds_the_whole_model(results, prefix, width, shards)
     assert_checkpoint(results[f"{prefix}fixed"], model_bytes, wasted_bytes=0)
 
 
+@needs_sim
 @pytest.mark.parametrize(("prefix", "state_bytes"), [("clone-before-move:", 16 * MIB), ("clone_", 320_000)])
 def test_cloning_first_costs_the_largest_tensor(results, prefix, state_bytes):
     for variant, extra in [("faulty", state_bytes // 2), ("fixed", 0)]:
@@ -127,6 +142,7 @@ def test_int8_bytes_per_weight(results, prefix, width, variant, persistent, tran
     assert 100 * metrics["gradient_error"] == pytest.approx(percent, rel=0.1)
 
 
+@needs_sim
 @pytest.mark.parametrize(("prefix", "size"), [("optimizer-reload:", 2**20), ("reload_", 10_001)])
 def test_reloaded_state_on_the_device(results, prefix, size):
     state_bytes = 4 * (2 * size + 8 * math.ceil(size / 256) + 2048)
@@ -134,18 +150,22 @@ def test_reloaded_state_on_the_device(results, prefix, size):
         assert results[prefix + variant]["metrics"]["resident_bytes"] == 4 * size * FLOAT32 + expected
 
 
+@needs_sim
 @pytest.mark.parametrize(("name", "size"), [("paged_large", 2**20), ("paged_small", 10_001)])
 def test_paged_state_starts_with_only_scales_and_codebooks_on_the_device(results, name, size):
     state_bytes = 4 * 8 * math.ceil(size / 256) + 2048
     assert results[name]["metrics"]["resident_bytes"] == 4 * size * FLOAT32 + state_bytes
 
 
+@needs_sim
 def test_training_resumes_exactly_with_the_state_on_the_host(results):
     metrics = results["resumes_with_state_on_the_host"]["metrics"]
     assert (metrics["difference"], metrics["tensors_moved"]) == (0, 0)
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero-redundancy-optimizer"])
+@pytest.mark.parametrize(
+    "name", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2), "zero-redundancy-optimizer"]
+)
 def test_fixed_passes_on_both_ranks(rank_results, name):
     assert [rank_results[f"{name}:fixed", rank]["verdict"] for rank in (0, 1)] == ["pass", "pass"]
 
@@ -155,6 +175,7 @@ def test_ddp_leak_is_pinned_to_rank_1(rank_results):
     assert tensor_growth(rank_results["ddp:faulty", 1]) == [8 * 256 * FLOAT32]
 
 
+@needs_fsdp2
 @pytest.mark.parametrize("rank", [0, 1])
 def test_fsdp2_leaks_the_gathered_weight(rank_results, rank):
     assert tensor_growth(rank_results["fsdp2:faulty", rank]) == [256 * 256 * FLOAT32]

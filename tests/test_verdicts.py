@@ -31,6 +31,7 @@ def test_every_workload_gets_the_findings_it_expects(outcome):
             "node.payload",
             "the cycle Holder.itself -> Holder, which holds Holder.payload",
         ),
+        ("class_per_step", 2000, "batch = torch.zeros", "the cycle class Local"),
         ("large_bytes", 10_050, "bytes(10_000)", "log (list"),
         ("growing_string", 1000, "holder.text +=", "holder"),
         ("shared_memory", 65536, "KEPT[-1][0]", "kinds.KEPT (list"),

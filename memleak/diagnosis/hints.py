@@ -81,6 +81,10 @@ def _slice_hint(things: list[Any]) -> str | None:
 
 
 def hint_for_loop(loop: Path) -> str:
+    if all(issubclass(type(thing), (type, tuple)) for thing in loop.things):
+        return (
+            "Every class refers to itself. Define this one once, outside the function, and pass it the data."
+        )
     if ".grad" in loop.labels:
         return (
             "backward(create_graph=True) ties a leaf to its own gradient. "

@@ -59,6 +59,8 @@ def type_name(thing: Any) -> str:
         return f"frame of {thing.f_code.co_name}()"
     if kind is types.GeneratorType:
         return f"generator {thing.__name__}()"
+    if issubclass(kind, type):
+        return f"class {type.__dict__['__name__'].__get__(thing)}"
     return kind.__name__
 
 
@@ -104,7 +106,7 @@ def _label(owner: Any, target: Any) -> str:
             if (key := next(keys, None)) is not None:
                 return f"[{key[:40]!r}]"
         if type(owner) is tuple:
-            return next(f"[{index}]" for index, item in enumerate(owner) if item is target)
+            return next((f"[{index}]" for index, item in enumerate(owner) if item is target), "")
     return _attribute_of(owner, target) or ""
 
 

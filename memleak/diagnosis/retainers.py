@@ -93,11 +93,15 @@ def _explain_unreached(unreached: dict[int, int], walk: Walk) -> tuple[str, str 
     if not walk.is_complete:
         return "unknown: the search ended at its limit before it reached these tensors", None
     orphans = [thing for thing in gc.get_objects() if is_tensor(thing) and id(thing) not in walk.visits]
+
+    def is_nameless(thing: Any) -> bool:
+        return id(thing) not in walk.visits and not issubclass(type(thing), type)
+
     for orphan in orphans[:: max(1, len(orphans) // 20)]:
-        loop = find_loop(orphan, lambda thing: id(thing) not in walk.visits)
+        loop = find_loop(orphan, is_nameless)
         if loop is None:
             continue
-        nearby = _reachable(orphan, lambda thing: id(thing) not in walk.visits)
+        nearby = _reachable(orphan, is_nameless)
         if any(address in unreached for thing, _ in nearby.values() for address in addresses_of(thing)):
             text = f"no name, but a loop through C++ that the collector cannot free: {loop.text}"
             return text, hint_for_loop(loop)
@@ -111,7 +115,7 @@ def _reachable(start: Any, is_inside: Callable[[Any], bool]) -> dict[int, tuple[
     while queue and len(reached) < _LOOP_SEARCH:
         owner = queue.popleft()
         for target in referents(owner):
-            if id(target) not in reached and not issubclass(type(target), type) and is_inside(target):
+            if id(target) not in reached and is_inside(target):
                 reached[id(target)] = (target, owner)
                 queue.append(target)
     return reached
@@ -133,7 +137,7 @@ def loop_holding(held: Any, garbage: Sequence[Any]) -> tuple[Path, Path | None] 
     members = {id(thing) for thing in garbage}
     owners = defaultdict(list)
     for thing in garbage:
-        for target in gc.get_referents(thing):
+        for target in referents(thing):
             owners[id(target)].append(thing)
     queue, seen = deque([[held]]), {id(held)}
     while queue and len(seen) < 200:

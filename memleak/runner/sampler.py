@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from array import array
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,8 @@ _COUNTS = ("blocks", "fd", "thread", "process", "retries", "ooms")
 # The interval is this share of the steps so far, so the cost of these samples grows as log(steps).
 _SLOW_SAMPLES_PER_RUN = 24
 _SLOW_CAPACITY = 1024
+# Python 3.10 gives a function a cache on its 1,024th call, so any of our own work may take heap.
+_HAS_LATE_CODE_CACHES = sys.version_info < (3, 11)
 
 
 class Track:
@@ -125,7 +128,7 @@ class Sampler:
         # The heaps are the dearest to read, and only a new series or the list of saves takes any of them.
         self.keep_house(
             lambda: self._read_slow_counters(skip_native),
-            took_heap=lambda: len(self._buffers) != known or self._saves is not None,
+            took_heap=lambda: len(self._buffers) != known or self._saves is not None or _HAS_LATE_CODE_CACHES,
         )
         # A fixed interval could beat against the workload's own period and show a slow climb.
         interval = 1 + self.step / _SLOW_SAMPLES_PER_RUN

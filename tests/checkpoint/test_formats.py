@@ -158,7 +158,11 @@ def _storage_and_view():
         (lambda: torch.ones(100)[:0], (0, 400)),
         (lambda: torch.ones(100, device="meta"), (0, 0)),
         (lambda: torch.eye(4).to_sparse(), (2 * 4 * 8 + 4 * 4, 0)),
-        (lambda: torch.eye(4).to_sparse_csr(), (5 * 8 + 4 * 8 + 4 * 4, 4 * 8)),
+        (lambda: torch.eye(4).to_sparse_csr().clone(), (5 * 8 + 4 * 8 + 4 * 4, 0)),
+        (
+            lambda: torch.sparse_csr_tensor(torch.arange(5), torch.arange(8)[:4], torch.ones(4), (4, 4)),
+            (5 * 8 + 4 * 8 + 4 * 4, 4 * 8),
+        ),
         (lambda: samples.quantised()[:2], (32, 62 * 16)),
         (lambda: torch.quantize_per_tensor(torch.rand(10), 0.1, 0, torch.quint4x2), (5, 0)),
         (lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), (20 + 3 * 16, 0)),

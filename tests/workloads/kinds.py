@@ -138,6 +138,18 @@ def object_cycle(device):
     return step
 
 
+@memleak.scenario(expect=["cycle"], steps=64)
+def class_per_step(device):
+    def step():
+        batch = torch.zeros(500, device=device)
+
+        class Local:
+            def size(self):
+                return len(batch)
+
+    return step
+
+
 @memleak.scenario(expect=["growth:checkpoint"], steps=64)
 def checkpoint_grows(tmp_path):
     for step in itertools.count():
@@ -147,8 +159,9 @@ def checkpoint_grows(tmp_path):
 
 @memleak.scenario(steps=64)
 def checkpoint_steady(tmp_path):
+    weights = torch.zeros(4096)  # made once, since torch 2.6 leaves what it saves in a cycle
     for step in itertools.count():
-        torch.save({"weights": torch.zeros(4096), "step": step}, tmp_path / f"step-{step}.pt")
+        torch.save({"weights": weights, "step": step}, tmp_path / f"step-{step}.pt")
         with (tmp_path / "train.log").open("a") as log:
             log.write("a line of the log\n" * 20)
         yield

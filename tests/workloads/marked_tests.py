@@ -10,6 +10,7 @@ import pytest
 import torch
 
 KEPT = []
+SLICE = torch.zeros(100_000)[:10]
 RUNS = []
 leak_check = pytest.mark.memleak(steps=32)
 
@@ -112,7 +113,7 @@ def test_two_peaks_fails():
 @pytest.mark.memleak_checkpoint
 def test_stacked_fails(tmp_path):
     KEPT.append(torch.zeros(100))
-    torch.save(torch.zeros(100_000)[:10], tmp_path / "slice.pt")
+    torch.save(SLICE, tmp_path / "slice.pt")
 
 
 @pytest.mark.memleak_checkpoint

@@ -55,4 +55,5 @@ def hangs():
 if __name__ == "__main__":
     for _ in itertools.islice(_train(sys.argv[1]), 80):
         pass
+    time.sleep(0.5)  # torch 2.6 can deadlock here while gloo's thread still holds the last tensor
     dist.destroy_process_group()
