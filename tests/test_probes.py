@@ -48,6 +48,28 @@ def test_the_allocator_counts_across_threads_and_forks(tmp_path):
     )
 
 
+def test_the_allocator_counts_bare_storages_and_what_is_built_on_them(tmp_path):
+    passes(
+        tmp_path,
+        """
+        import copy, pickle, torch, memleak
+
+        tensor = torch.zeros(1000)
+        for name, make in {
+            "bare": lambda: torch.UntypedStorage(4000),
+            "from a buffer": lambda: torch.UntypedStorage.from_buffer(bytes(4000), dtype=torch.uint8),
+            "deepcopy": lambda: copy.deepcopy(tensor),
+            "pickle": lambda: pickle.loads(pickle.dumps(tensor)),
+        }.items():
+            with memleak.measure("cpu") as usage:
+                make()
+                kept = make()
+            assert (usage.peak_bytes, usage.resident_bytes) == (4000, 4000), (name, usage)
+            del kept
+        """,
+    )
+
+
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_tensors_older_than_the_probe_cause_no_false_growth(tmp_path, has_compiler):
     passes(

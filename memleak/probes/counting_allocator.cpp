@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <memory_resource>
 #include <mutex>
 #include <unordered_map>
@@ -184,6 +185,17 @@ struct CountingAllocator final : c10::Allocator {
 
 c10::Allocator* counting = new CountingAllocator;
 
+// Bare storages, and so deepcopy and unpickling, go straight to the default allocator, which torch has
+// no call to replace. It is nothing but a vtable pointer, so a copy of that carries on its work.
+void take_over_default() {
+  static_assert(sizeof(CountingAllocator) == sizeof(void*));
+  static void* original;
+  void* place = inner;
+  std::memcpy(&original, place, sizeof original);
+  inner = reinterpret_cast<c10::Allocator*>(&original);
+  std::memcpy(place, static_cast<void*>(counting), sizeof original);
+}
+
 // The readers below return how many numbers there are, and write only if all of them fit.
 int64_t copy_out(const std::pmr::vector<int64_t>& numbers, int64_t* out, int64_t room) {
   if (int64_t(numbers.size()) <= room) std::copy(numbers.begin(), numbers.end(), out);
@@ -216,6 +228,7 @@ int64_t memleak_install() {
                    tracing = false;
                    state.lock.unlock();
                  });
+  if (inner == c10::GetDefaultCPUAllocator()) take_over_default();
   c10::SetCPUAllocator(counting, 1);
   return memleak_is_installed();
 }
