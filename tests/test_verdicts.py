@@ -32,6 +32,15 @@ def test_every_workload_gets_the_findings_it_expects(outcome):
             "the cycle Holder.itself -> Holder, which holds Holder.payload",
         ),
         ("class_per_step", 2000, "batch = torch.zeros", "the cycle class Local"),
+        ("copies_the_model", 400, "copy.deepcopy", "snapshots (list"),
+        ("registers_buffers", 40, "register_buffer", "model._buffers (dict"),
+        (
+            "registers_at_exit",
+            40,
+            "total = ",
+            "a callback that only C code refers to: <lambda>() closure total",
+        ),
+        ("mallocs_among_temporaries", 1008, "libc.malloc", "C or C++ alone"),
         ("large_bytes", 10_050, "bytes(10_000)", "log (list"),
         ("growing_string", 1000, "holder.text +=", "holder"),
         ("shared_memory", 65536, "KEPT[-1][0]", "kinds.KEPT (list"),
@@ -163,3 +172,9 @@ def test_a_tolerated_rate_is_noted_and_one_byte_more_fails(project):
     assert results["library_only"]["verdict"] == "pass"
     assert "4,000 B) per step, which is tolerated" in results["library_only"]["notes"][0]
     assert only_finding(results["both"])["per_step"] == 4004
+
+
+def test_a_buffer_is_named_and_no_other_line_is_blamed(outcome):
+    finding = only_finding(outcome.by_function["writes_to_memory"])
+    assert finding["retainers"] == ["log -> BytesIO"]
+    assert all("log.write" in site["source"] for site in finding["sites"])

@@ -12,6 +12,7 @@ from memleak.tensors import is_node_type, is_tensor, storages_of
 from memleak.units import format_bytes
 
 DETACH = "A tensor is kept with its autograd graph attached. Keep tensor.detach() or tensor.item() instead."
+CALLBACK = "Something such as atexit keeps this function and all that it closes over. Register it only once."
 CPP_ONLY = (
     "Look for a C++ cache or graph that outlives the step: autocast switched on without its context manager, "
     "TorchScript traces and their constants, or an extension."

@@ -15,7 +15,7 @@ from memleak.diagnosis.evidence import Evidence, Investigation, take_steps
 from memleak.diagnosis.hints import DETACH
 from memleak.diagnosis.sites import Place, Places
 from memleak.diagnosis.walk import Walk, find_roots
-from memleak.diagnosis.weights import add_growing_holders, weigh
+from memleak.diagnosis.weights import BUFFERS, add_growing_holders, weigh
 from memleak.results import COUNTED_RESOURCES
 from memleak.stacks import Stack, is_harness_file, is_user_file, stack_of
 from memleak.tensors import is_node_type
@@ -23,6 +23,7 @@ from memleak.tensors import is_node_type
 _TRACEMALLOC_FRAMES = 40
 _FORMATTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _HINTS = {
+    "buffer": "Nothing empties this buffer. Truncate it, or write to a file.",
     "native": "No Python object accounts for this, so C or C++ code allocates without freeing.",
     "shared": "Release each shared tensor or segment when done with it, or clone() what has to stay.",
     "fd": "Close what is opened here. A tensor from a DataLoader worker holds a descriptor too: clone() it.",
@@ -49,6 +50,7 @@ def investigate_host(
     least = 0.05 * suspect.trend.per_step * steps if is_heap else 0
     nodes, paths = add_growing_holders(evidence, before, workload, max(least, 16 * steps))
     through_graph = any(is_node_type(type(thing)) for path in paths[:1] for thing in path.things)
+    is_buffer = bool(paths) and type(paths[0].things[-1]) in BUFFERS
     del paths  # they would keep the objects on them alive
 
     if not is_heap:
@@ -58,12 +60,16 @@ def investigate_host(
         steps, gained = yield from _graph_lines(
             min(wanted, 4 + 16 * steps // nodes), workload, suspect.trend.per_step
         )
+    elif is_buffer:  # its line shows only if it happened to be enlarged in these steps
+        evidence.resource, evidence.hint = "python", _HINTS["buffer"]
+        gained = Counter({stack: size for stack, size in gained.items() if size >= 10 * least})
     elif _is_python(suspect, sum(gained.values()) / max(1, steps)):
         evidence.resource = "python"
     else:
         evidence.resource, evidence.hint = "native", _HINTS["native"]
         evidence.retainers = evidence.retainers or [_NOT_PYTHON]
         steps, gained = yield from _changes_by_line(wanted, read)
+        gained = _without_temporaries(gained)
 
     sizes = places.group(gained)
     largest = max(sizes.values(), default=0)
@@ -77,6 +83,13 @@ def investigate_host(
     evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
     evidence.per_step = max(0, sum(sizes.values()) / max(1, steps) - evidence.ignored_per_step)
     return evidence
+
+
+def _without_temporaries(changes: Counter[Stack]) -> Counter[Stack]:
+    """What one line takes and another gives back cancels out. Keep a line that explains the rest."""
+    net = changes.total()
+    line = min(changes, key=lambda line: abs(changes[line] - net), default=None)
+    return Counter({line: changes[line]}) if line and abs(changes[line] - net) < 0.2 * net else changes
 
 
 def _is_python(suspect: Suspect, traced_per_step: float) -> bool:

@@ -7,6 +7,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ _BUILT_IN_SLOTS = (
 )
 _FEW = 16  # a dict or tuple of up to this many items is a record, so its key is worth naming
 _MAX_SEGMENTS = 10
+_REPEATED = re.compile(r"(\.\w+|\[\w+\]| closure \w+)\1{2,}")
+_MOST_NAMES = 200  # a namespace with more is a collection, whose keys are made up as it grows
 
 
 @dataclass
@@ -129,7 +132,7 @@ def _without_plumbing(things: Sequence[Any]) -> tuple[list[Any], list[str]]:
 
 
 def _is_namespace(owner: Any, label: str, table: Any) -> bool:
-    if type(table) not in (dict, OrderedDict):
+    if type(table) not in (dict, OrderedDict) or (length_of(table) or 0) > _MOST_NAMES:
         return False
     is_class_body = issubclass(type(owner), type) and not label
     return label in _MODULE_TABLES or is_class_body or table is _instance_dict(owner)
@@ -211,7 +214,7 @@ class PathWriter:
 
 
 def _joined(segments: list[str]) -> str:
-    shortened = [re.sub(r"(\.\w+|\[\w+\])\1{2,}", r"\1\1...", segment)[:200] for segment in segments]
+    shortened = [_REPEATED.sub(r"\1\1...", segment)[:200] for segment, _ in groupby(segments)]
     if len(shortened) > _MAX_SEGMENTS:
         shortened[_MAX_SEGMENTS - 4 : -3] = ["..."]
     return " -> ".join(shortened)

@@ -3,15 +3,16 @@
 import gc
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from memleak.diagnosis.evidence import Evidence
-from memleak.diagnosis.hints import CPP_ONLY, hint_for, hint_for_loop
+from memleak.diagnosis.hints import CALLBACK, CPP_ONLY, hint_for, hint_for_loop
 from memleak.diagnosis.paths import Path, PathWriter, type_name
 from memleak.diagnosis.walk import Visit, Walk, find_roots, referents
-from memleak.stacks import Block
+from memleak.stacks import Block, is_user_file
 from memleak.tensors import is_tensor, storages_of
 
 MAX_RETAINERS = 10
@@ -105,7 +106,20 @@ def _explain_unreached(unreached: dict[int, int], walk: Walk) -> tuple[str, str 
         if any(address in unreached for thing, _ in nearby.values() for address in addresses_of(thing)):
             text = f"no name, but a loop through C++ that the collector cannot free: {loop.text}"
             return text, hint_for_loop(loop)
+    for function in gc.get_objects():
+        is_callback = type(function) is FunctionType and is_nameless(function)
+        if is_callback and (path := _path_from_callback(function, unreached, walk)):
+            return f"a callback that only C code refers to: {path.text}", CALLBACK
     return "C++ alone: no Python name reaches these tensors", CPP_ONLY
+
+
+def _path_from_callback(function: FunctionType, unreached: dict[int, int], walk: Walk) -> Path | None:
+    name = type_name(function)
+    if is_user_file(function.__code__.co_filename):
+        for visit, _ in walk.spread([(name, function)], into_libraries=False):
+            if any(address in unreached for address in addresses_of(visit.thing)):
+                return PathWriter().write(name, [link.thing for link in visit.path()])
+    return None
 
 
 def _reachable(start: Any, is_inside: Callable[[Any], bool]) -> dict[int, tuple[Any, Any]]:

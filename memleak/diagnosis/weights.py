@@ -1,7 +1,10 @@
 """Finds which names hold more than they did before, for growth that has no tensor blocks to look for."""
 
+import array
+import io
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +18,13 @@ from memleak.tensors import is_node_type
 _OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES = 64, 16, 500
 _WORTH_REMEMBERING = 256
 _DOMINANT = 0.6
+# These reserve room ahead and grow in rare jumps, so they are weighed by what they hold.
+BUFFERS: dict[type, Callable[[Any], int]] = {
+    bytearray: len,
+    array.array: lambda items: len(items) * items.itemsize,
+    io.BytesIO: lambda stream: 0 if stream.closed else stream.tell(),
+    io.StringIO: lambda stream: 0 if stream.closed else stream.tell(),
+}
 
 
 @dataclass(frozen=True)
@@ -29,15 +39,19 @@ def _key(visit: Visit) -> int | str:
     return visit.name or id(visit.thing)
 
 
+def _flat_bytes(thing: Any) -> int:
+    return BUFFERS.get(type(thing), sys.getsizeof)(thing)
+
+
 def _own_bytes(thing: Any, targets: list[Any]) -> int:
-    if type(thing) in LEAVES:
-        return sys.getsizeof(thing)
+    if type(thing) in LEAVES or type(thing) in BUFFERS:
+        return _flat_bytes(thing)
     if is_node_type(type(thing)):
         return _NODE_BYTES
     size = _OBJECT_BYTES + _REFERENCE_BYTES * len(targets)
     if is_array(thing):
         size += sys.modules["numpy"].ndarray.__sizeof__(thing)
-    return size + sum(sys.getsizeof(target) for target in targets if type(target) in LEAVES)
+    return size + sum(_flat_bytes(target) for target in targets if type(target) in LEAVES)
 
 
 def _weigh(workload: object) -> tuple[Walk, Weights]:

@@ -1,8 +1,12 @@
 """Leaks and look-alikes beyond the corpus."""
 
+import atexit
 import collections
+import copy
+import ctypes
 import functools
 import gc
+import io
 import itertools
 import math
 import mmap
@@ -126,6 +130,50 @@ def two_causes(device):
         KEPT.append(torch.zeros(10, device=device))
         blobs.append(bytes(200_000))
         yield
+
+
+@memleak.scenario(expect=["growth:tensor"], steps=64)
+def copies_the_model(device):
+    model, snapshots = torch.nn.Linear(10, 10, bias=False).to(device), []
+    return lambda: snapshots.append(copy.deepcopy(model.state_dict()))
+
+
+@memleak.scenario(expect=["growth:tensor"], steps=300)
+def registers_buffers(device):
+    model = torch.nn.Module()
+    for step in itertools.count():
+        model.register_buffer(f"seen{step}", torch.zeros(10, device=device))
+        yield
+
+
+@memleak.scenario(expect=["growth:tensor"], steps=64)
+def registers_at_exit(device):
+    def step():
+        total = torch.zeros(10, device=device)
+        atexit.register(lambda: total.sum())
+
+    return step
+
+
+@memleak.scenario(expect=["growth:python"])
+def writes_to_memory():
+    log = io.BytesIO()
+    return lambda: log.write(bytes(2000))
+
+
+@memleak.scenario(expect=["growth:native"], steps=256)
+def mallocs_among_temporaries(device):
+    model, libc = (
+        torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(8))).to(device),
+        ctypes.CDLL(None),
+    )
+
+    def step():
+        loss = model(torch.zeros(4, device=device)).sum()
+        libc.malloc(1000)
+        loss.backward()
+
+    return step
 
 
 @memleak.scenario(expect=["cycle"])
