@@ -64,7 +64,8 @@ def test_the_allocator_counts_bare_storages_and_what_is_built_on_them(tmp_path):
             with memleak.measure("cpu") as usage:
                 make()
                 kept = make()
-            assert (usage.peak_bytes, usage.resident_bytes) == (4000, 4000), (name, usage)
+            assert usage.resident_bytes == 4000, (name, usage)
+            assert 4000 <= usage.peak_bytes <= 4004, (name, usage)  # deepcopy makes a scalar on the way
             del kept
         """,
     )

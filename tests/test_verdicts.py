@@ -41,6 +41,8 @@ def test_every_workload_gets_the_findings_it_expects(outcome):
             "a callback that only C code refers to: <lambda>() closure total",
         ),
         ("mallocs_among_temporaries", 1008, "libc.malloc", "C or C++ alone"),
+        ("keeps_futures", 40, "set_result", "C++, probably through pending (list"),
+        ("wraps_buffers", 100_550, "frombuffer", "batches (list"),
         ("large_bytes", 10_050, "bytes(10_000)", "log (list"),
         ("growing_string", 1000, "holder.text +=", "holder"),
         ("shared_memory", 65536, "KEPT[-1][0]", "kinds.KEPT (list"),

@@ -13,6 +13,7 @@ from memleak.units import format_bytes
 
 DETACH = "A tensor is kept with its autograd graph attached. Keep tensor.detach() or tensor.item() instead."
 CALLBACK = "Something such as atexit keeps this function and all that it closes over. Register it only once."
+HANDLES = "Each of these objects can hold tensors out of Python's sight. Drop them when done."
 CPP_ONLY = (
     "Look for a C++ cache or graph that outlives the step: autocast switched on without its context manager, "
     "TorchScript traces and their constants, or an extension."

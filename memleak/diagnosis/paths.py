@@ -35,7 +35,7 @@ _BUILT_IN_SLOTS = (
 )
 _FEW = 16  # a dict or tuple of up to this many items is a record, so its key is worth naming
 _MAX_SEGMENTS = 10
-_REPEATED = re.compile(r"(\.\w+|\[\w+\]| closure \w+)\1{2,}")
+_REPEATED = re.compile(r"(\.\w+(?:\[\w+\])?|\[\w+\]| closure \w+)\1{2,}")
 _MOST_NAMES = 200  # a namespace with more is a collection, whose keys are made up as it grows
 
 

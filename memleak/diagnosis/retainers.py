@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from memleak.diagnosis.evidence import Evidence
-from memleak.diagnosis.hints import CALLBACK, CPP_ONLY, hint_for, hint_for_loop
+from memleak.diagnosis.hints import CALLBACK, CPP_ONLY, HANDLES, hint_for, hint_for_loop
 from memleak.diagnosis.paths import Path, PathWriter, type_name
-from memleak.diagnosis.walk import Visit, Walk, find_roots, referents
+from memleak.diagnosis.walk import Visit, Walk, find_roots, is_opaque_type, referents
 from memleak.stacks import Block, is_user_file
 from memleak.tensors import is_tensor, storages_of
 
 MAX_RETAINERS = 10
 _SAMPLE = 100  # paths written in full; the other blocks are taken to be like them
 _LOOP_SEARCH = 20_000
+_MANY_HANDLES = 32
 
 
 def addresses_of(thing: Any) -> list[int]:
@@ -51,7 +52,9 @@ def add_retainers(
         return 1 - sum(wanted[address] for address in found) / sum(wanted.values())
 
     users, libraries = find_roots(workload)
+    handles = None
     if search(users, False) > 0.1:
+        handles = _pile_of_handles(walk)
         search(libraries, True)
 
     writer, sizes, examples = PathWriter(), Counter[str](), dict[str, Path]()
@@ -65,7 +68,7 @@ def add_retainers(
     unreached = {address: size for address, size in wanted.items() if address not in found}
     orphan_hint = None
     if sum(unreached.values()) > 0.1 * sum(wanted.values()):
-        text, orphan_hint = _explain_unreached(unreached, walk)
+        text, orphan_hint = _explain_unreached(unreached, walk, handles)
         ranked.append((sum(unreached.values()), text, None))
     ranked.sort(key=lambda entry: -entry[0])
     # The latest step's own results are alive too, and would only distract.
@@ -90,7 +93,20 @@ def _sample(blocks: Sequence[Block]) -> dict[int, int]:
     return picked
 
 
-def _explain_unreached(unreached: dict[int, int], walk: Walk) -> tuple[str, str | None]:
+def _pile_of_handles(walk: Walk) -> Path | None:
+    """Return the path into the collection with the most handles to C++ objects, if it has many."""
+    piles = defaultdict(list)
+    for visit in walk.visits.values():
+        if visit.parent and is_opaque_type(type(visit.thing)):
+            piles[id(visit.parent)].append(visit)
+    pile = max(piles.values(), key=len, default=[])
+    if len(pile) < _MANY_HANDLES:
+        return None
+    chain = pile[0].path()
+    return PathWriter().write(chain[0].name, [link.thing for link in chain])
+
+
+def _explain_unreached(unreached: dict[int, int], walk: Walk, handles: Path | None) -> tuple[str, str | None]:
     if not walk.is_complete:
         return "unknown: the search ended at its limit before it reached these tensors", None
     orphans = [thing for thing in gc.get_objects() if is_tensor(thing) and id(thing) not in walk.visits]
@@ -110,6 +126,8 @@ def _explain_unreached(unreached: dict[int, int], walk: Walk) -> tuple[str, str 
         is_callback = type(function) is FunctionType and is_nameless(function)
         if is_callback and (path := _path_from_callback(function, unreached, walk)):
             return f"a callback that only C code refers to: {path.text}", CALLBACK
+    if handles:
+        return f"C++, probably through {handles.text}", HANDLES
     return "C++ alone: no Python name reaches these tensors", CPP_ONLY
 
 

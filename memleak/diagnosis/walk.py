@@ -32,6 +32,13 @@ def is_array(thing: object) -> bool:
     return numpy is not None and issubclass(type(thing), numpy.ndarray)
 
 
+@cached_by_type
+def is_opaque_type(kind: type) -> bool:
+    """Say whether its instances are handles to C++ objects, whose contents no walk can see."""
+    is_bound = any(meta.__name__ == "pybind11_type" for meta in type(kind).__mro__)
+    return is_bound or kind.__name__ == "PyCapsule" or kind is sys.modules["torch"].Generator
+
+
 def closure_of(function: types.FunctionType) -> list[Root]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return [(name, content) for name, cell in cells for content in gc.get_referents(cell)]
@@ -101,9 +108,12 @@ def _file_of_module(name: object) -> str:
     return file if type(file) is str else "<stdin>" if name == "__main__" else "<built-in>"
 
 
-@cached_by_type
 def _file_of_class(kind: type) -> str:
     return _file_of_module(type.__dict__["__dict__"].__get__(kind).get("__module__"))
+
+
+# Only for the types of instances: caching every class that is met would run its metaclass's __hash__.
+_file_of_type = cached_by_type(_file_of_class)
 
 
 def _own_roots(workload: object) -> list[Root]:
@@ -192,7 +202,7 @@ class Walk:
             elif (
                 issubclass(kind, types.ModuleType)
                 or id(thing) in self._namespaces
-                or is_harness_file(_file_of_class(kind))
+                or is_harness_file(_file_of_type(kind))
             ):
                 return
             visit = visits[id(thing)] = Visit(thing, parent, name)

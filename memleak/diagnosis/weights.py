@@ -11,11 +11,11 @@ from typing import Any
 from memleak.diagnosis.evidence import Evidence
 from memleak.diagnosis.hints import hint_for
 from memleak.diagnosis.paths import Path, PathWriter, length_of
-from memleak.diagnosis.walk import LEAVES, Visit, Walk, find_roots, is_array
-from memleak.tensors import is_node_type
+from memleak.diagnosis.walk import LEAVES, Visit, Walk, find_roots, is_array, is_opaque_type
+from memleak.tensors import is_node_type, is_tensor, storages_of
 
 # Rough sizes: the weights only rank the holders, and are never reported.
-_OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES = 64, 16, 500
+_OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES, _HANDLE_BYTES = 64, 16, 500, 2048
 _WORTH_REMEMBERING = 256
 _DOMINANT = 0.6
 # These reserve room ahead and grow in rare jumps, so they are weighed by what they hold.
@@ -48,7 +48,10 @@ def _own_bytes(thing: Any, targets: list[Any]) -> int:
         return _flat_bytes(thing)
     if is_node_type(type(thing)):
         return _NODE_BYTES
-    size = _OBJECT_BYTES + _REFERENCE_BYTES * len(targets)
+    size = _HANDLE_BYTES if is_opaque_type(type(thing)) else _OBJECT_BYTES
+    size += _REFERENCE_BYTES * len(targets)
+    if is_tensor(thing):  # memory borrowed from NumPy or a buffer is heap, and cannot be resized
+        size += sum(storage.nbytes() for storage in storages_of(thing) if not storage.resizable())
     if is_array(thing):
         size += sys.modules["numpy"].ndarray.__sizeof__(thing)
     return size + sum(_flat_bytes(target) for target in targets if type(target) in LEAVES)

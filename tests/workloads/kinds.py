@@ -155,6 +155,21 @@ def registers_at_exit(device):
     return step
 
 
+@memleak.scenario(expect=["growth:tensor"], steps=64)
+def keeps_futures(device):
+    pending = []
+    while True:
+        pending.append(torch.futures.Future())
+        pending[-1].set_result(torch.zeros(10, device=device))
+        yield
+
+
+@memleak.scenario(expect=["growth:python"], steps=256)
+def wraps_buffers():
+    batches = []
+    return lambda: batches.append(torch.frombuffer(bytearray(100_000), dtype=torch.uint8))
+
+
 @memleak.scenario(expect=["growth:python"])
 def writes_to_memory():
     log = io.BytesIO()
