@@ -68,7 +68,9 @@ def add_retainers(
     unreached = {address: size for address, size in wanted.items() if address not in found}
     orphan_hint = None
     if sum(unreached.values()) > 0.1 * sum(wanted.values()):
-        text, orphan_hint = _explain_unreached(unreached, walk, handles)
+        text, orphan_hint = _explain_unreached(
+            {block.address for block in blocks} - set(found), walk, handles
+        )
         ranked.append((sum(unreached.values()), text, None))
     ranked.sort(key=lambda entry: -entry[0])
     # The latest step's own results are alive too, and would only distract.
@@ -106,7 +108,8 @@ def _pile_of_handles(walk: Walk) -> Path | None:
     return PathWriter().write(chain[0].name, [link.thing for link in chain])
 
 
-def _explain_unreached(unreached: dict[int, int], walk: Walk, handles: Path | None) -> tuple[str, str | None]:
+def _explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) -> tuple[str, str | None]:
+    """It looks at a sample of the nameless tensors, so `unreached` must be whole, not another sample."""
     if not walk.is_complete:
         return "unknown: the search ended at its limit before it reached these tensors", None
     orphans = [thing for thing in gc.get_objects() if is_tensor(thing) and id(thing) not in walk.visits]
@@ -131,7 +134,7 @@ def _explain_unreached(unreached: dict[int, int], walk: Walk, handles: Path | No
     return "C++ alone: no Python name reaches these tensors", CPP_ONLY
 
 
-def _path_from_callback(function: FunctionType, unreached: dict[int, int], walk: Walk) -> Path | None:
+def _path_from_callback(function: FunctionType, unreached: set[int], walk: Walk) -> Path | None:
     name = type_name(function)
     if is_user_file(function.__code__.co_filename):
         for visit, _ in walk.spread([(name, function)], into_libraries=False):

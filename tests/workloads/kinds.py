@@ -156,6 +156,15 @@ def registers_at_exit(device):
 
 
 @memleak.scenario(expect=["growth:tensor"], steps=64)
+def many_loops_through_cpp(device):
+    while True:
+        leaves = [torch.ones(10, device=device, requires_grad=True) for _ in range(200)]
+        for leaf in leaves:
+            leaf.grad = leaf.sum().expand(10)
+        yield
+
+
+@memleak.scenario(expect=["growth:tensor"], steps=64)
 def keeps_futures(device):
     pending = []
     while True:
