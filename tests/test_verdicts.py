@@ -12,7 +12,7 @@ def outcome():
 def test_every_workload_gets_the_findings_it_expects(outcome):
     wrong = {r["name"]: (r["verdict"], r["reason"], r["findings"]) for r in outcome.results if not r["ok"]}
     assert wrong == {}
-    assert (len(outcome.results), outcome.code) == (32, 0)
+    assert (len(outcome.results), outcome.code) == (33, 0)
 
 
 @pytest.mark.parametrize(
@@ -181,3 +181,8 @@ def test_a_buffer_is_named_and_no_other_line_is_blamed(outcome):
     finding = only_finding(outcome.by_function["writes_to_memory"])
     assert finding["retainers"] == ["log -> BytesIO"]
     assert all("log.write" in site["source"] for site in finding["sites"])
+
+
+def test_a_loss_that_is_kept_after_backward_is_called_attached(outcome):
+    finding = only_finding(outcome.by_function["attached_losses"])
+    assert finding["per_step"] == 4 and "tensor.item()" in finding["hint"]

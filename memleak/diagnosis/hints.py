@@ -8,7 +8,7 @@ import torch
 
 from memleak.diagnosis.paths import LRU_CACHE, Path, is_keyed_by_id, length_of
 from memleak.diagnosis.walk import is_array
-from memleak.tensors import is_node_type, is_tensor, storages_of
+from memleak.tensors import is_node_type, is_tensor, storages_of, tensor_links
 from memleak.units import format_bytes
 
 DETACH = "A tensor is kept with its autograd graph attached. Keep tensor.detach() or tensor.item() instead."
@@ -60,6 +60,11 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
         )
     if not count_grows and is_tensor(things[-1]):
         return "No tensors pile up, but this one keeps getting longer. Reset it, or cap its length."
+    if is_tensor(things[-1]) and ".grad_fn" in dict(tensor_links(things[-1])):
+        return (
+            "Each of these tensors also keeps its autograd graph. "
+            "Keep tensor.item() instead, or a limited number of tensor.detach()."
+        )
     if "item" in path.text:
         return (
             "Nothing empties this collection. Clear it, "

@@ -165,6 +165,15 @@ def many_loops_through_cpp(device):
 
 
 @memleak.scenario(expect=["growth:tensor"], steps=64)
+def attached_losses(device):
+    weight, losses = torch.ones(64, device=device, requires_grad=True), []
+    while True:
+        losses.append(weight.exp().sum())
+        losses[-1].backward()
+        yield
+
+
+@memleak.scenario(expect=["growth:tensor"], steps=64)
 def keeps_futures(device):
     pending = []
     while True:
