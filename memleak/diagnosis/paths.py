@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from memleak.diagnosis.evidence import Bound
-from memleak.diagnosis.walk import named_links
+from memleak.diagnosis.walk import Visit, named_links
 from memleak.tensors import is_node_type, is_tensor
 
 LRU_CACHE: Any = type(functools.lru_cache(maxsize=1)(len))
@@ -162,6 +162,10 @@ def _chain_length(node: Any) -> int:
 class PathWriter:
     def __init__(self) -> None:
         self._chains: dict[int, int] = {}
+
+    def write_from_root(self, visit: Visit) -> Path:
+        chain = visit.path()
+        return self.write(chain[0].name, [link.thing for link in chain])
 
     def write(self, name: str, chain: Sequence[Any]) -> Path:
         things, labels = _without_plumbing(chain)

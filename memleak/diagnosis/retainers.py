@@ -59,8 +59,7 @@ def add_retainers(
 
     writer, sizes, examples = PathWriter(), Counter[str](), dict[str, Path]()
     for address, visit in found.items():
-        chain = visit.path()
-        path = writer.write(chain[0].name, [link.thing for link in chain])
+        path = writer.write_from_root(visit)
         examples.setdefault(path.shape, path)
         sizes[path.shape] += wanted[address]
     explained = [(size, examples[shape].text, examples[shape]) for shape, size in sizes.items()]
@@ -102,10 +101,7 @@ def _pile_of_handles(walk: Walk) -> Path | None:
         if visit.parent and is_opaque_type(type(visit.thing)):
             piles[id(visit.parent)].append(visit)
     pile = max(piles.values(), key=len, default=[])
-    if len(pile) < _MANY_HANDLES:
-        return None
-    chain = pile[0].path()
-    return PathWriter().write(chain[0].name, [link.thing for link in chain])
+    return PathWriter().write_from_root(pile[0]) if len(pile) >= _MANY_HANDLES else None
 
 
 def _explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) -> tuple[str, str | None]:
@@ -135,11 +131,10 @@ def _explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) ->
 
 
 def _path_from_callback(function: FunctionType, unreached: set[int], walk: Walk) -> Path | None:
-    name = type_name(function)
     if is_user_file(function.__code__.co_filename):
-        for visit, _ in walk.spread([(name, function)], into_libraries=False):
+        for visit, _ in walk.spread([(type_name(function), function)], into_libraries=False):
             if any(address in unreached for address in addresses_of(visit.thing)):
-                return PathWriter().write(name, [link.thing for link in visit.path()])
+                return PathWriter().write_from_root(visit)
     return None
 
 

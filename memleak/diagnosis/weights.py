@@ -108,7 +108,7 @@ def add_growing_holders(
     writer, paths = PathWriter(), []
     for root in roots:
         if gain(root) >= max(least, 0.2 * gain(roots[0])):
-            paths.append(writer.write(root.name, [link.thing for link in descend(root).path()]))
+            paths.append(writer.write_from_root(descend(root)))
     evidence.retainers = list(dict.fromkeys(path.text for path in paths))
     evidence.is_named = bool(paths)
     if paths:
