@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from processes import adopt_orphans, end_descendants
+
+from memleak.runner.nursery import adopt_orphans, kill_descendants
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -63,7 +64,7 @@ def install() -> None:
     if not PYTHON.exists():
         subprocess.run([sys.executable, "-m", "venv", ENV], check=True, timeout=300)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(ENV)}))
-    (packages / "project.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    (packages / "project.pth").write_text(f"{sysconfig.get_path('purelib')}\n{ROOT}\n")
     constraints = ROOT / os.environ.get("CONSTRAINTS", "constraints.txt")
     pins = [f"{name}=={version}" for name, version in PINS.items()]
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
@@ -120,7 +121,7 @@ def measure(setting: Setting, truth: Truth) -> dict[str, Any]:
                     timeout=MAX_ROW_SECONDS,
                 )
         finally:
-            end_descendants()
+            kill_descendants()
         wall, cpu = time.monotonic() - wall, cpu_seconds() - cpu
         if not output.exists():
             sys.exit(f"{setting.tool} did not run:\n{log.read_text()[-4000:]}")

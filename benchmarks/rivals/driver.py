@@ -21,7 +21,8 @@ from pathlib import Path
 import psutil
 import torch
 from adapters import ADAPTERS, Answer, Step
-from processes import adopt_orphans, end_descendants
+
+from memleak.runner.nursery import adopt_orphans, kill_descendants
 
 # Wide enough that only a runaway case is stopped, and no tool loses a verdict that it would reach.
 MAX_SECONDS = 240
@@ -89,7 +90,7 @@ def run_case(ask: Ask, target: str) -> Answer:
         try:
             trouble = supervise(pid)
         finally:
-            end_descendants()
+            kill_descendants()
         if trouble:
             answer = {"verdict": "error", "detail": trouble}
         else:

@@ -25,9 +25,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(orders: int, answers: int, folder: Path) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    if sys.platform == "linux":  # orphans become our children, so that even daemons are found
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     try:
         _preload()
         with os.fdopen(orders, "rb", buffering=0) as lines:
@@ -39,9 +37,15 @@ def main(orders: int, answers: int, folder: Path) -> None:
     except BrokenPipeError:
         pass
     finally:
-        _kill_descendants()
+        kill_descendants()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # unloading torch takes longer than a small job
+
+
+def adopt_orphans() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that `finally` blocks still clean up
+    if sys.platform == "linux":  # orphans become our children, so that even daemons are found
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _preload() -> None:
@@ -79,7 +83,7 @@ def _run(job_file: Path, orders: int, answers: int) -> int:
             os.kill(pid, signal.SIGKILL)
             status = os.waitpid(pid, 0)[1]
             break
-    _kill_descendants()
+    kill_descendants()
     return os.waitstatus_to_exitcode(status)
 
 
@@ -95,7 +99,7 @@ def _freeze_descendants() -> None:
             process.suspend()
 
 
-def _kill_descendants() -> None:
+def kill_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.Error):
