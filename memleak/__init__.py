@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from memleak.api import check, measure
-    from memleak.checkpoint.compaction import compact
-    from memleak.checkpoint.inspection import inspect_checkpoint
-    from memleak.errors import CheckFailed, UsageError
-    from memleak.results import Finding, Result
+    from memleak.artifacts.checkpoint.compaction import compact
+    from memleak.artifacts.checkpoint.inspection import inspect_checkpoint
+    from memleak.model.errors import CheckFailed, UsageError
+    from memleak.model.results import Finding, Result
     from memleak.workload import record, scenario, step
 
 __version__ = "0.1.0"
@@ -31,13 +31,13 @@ __all__ = [
 
 # Imported on first use, so that the command line and the pytest plugin start without torch.
 _HOMES = {
-    "CheckFailed": "errors",
-    "Finding": "results",
-    "Result": "results",
-    "UsageError": "errors",
+    "CheckFailed": "model.errors",
+    "Finding": "model.results",
+    "Result": "model.results",
+    "UsageError": "model.errors",
     "check": "api",
-    "compact": "checkpoint.compaction",
-    "inspect_checkpoint": "checkpoint.inspection",
+    "compact": "artifacts.checkpoint.compaction",
+    "inspect_checkpoint": "artifacts.checkpoint.inspection",
     "measure": "api",
     "record": "workload",
     "scenario": "workload",

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from memleak.analysis.limits import require_measured
+from memleak.devices import registry
+from memleak.devices.base import Meter
 from memleak.emulator.choice import require_configured_gpu
 from memleak.emulator.labels import omissions_so_far
-from memleak.errors import CheckFailed
-from memleak.probes import devices
-from memleak.probes.base import Meter
+from memleak.model.errors import CheckFailed
+from memleak.model.results import Result
 from memleak.probes.collector import Collector
 from memleak.probes.heap import native_heap_reader
-from memleak.results import Result
 from memleak.runner.driving import drive
 from memleak.runner.session import Plan, Session
 from memleak.settings import Settings, load_settings
@@ -71,7 +71,7 @@ def run_check(
         raise TypeError(f"check() takes a step callable or a generator object, not a {type(step).__name__}.")
     require_configured_gpu(settings)
     name = name or getattr(step, "__qualname__", type(step).__name__).replace(".<locals>", "")
-    with Session(Plan(name, settings, devices.resolve(settings.device))) as session:
+    with Session(Plan(name, settings, registry.resolve(settings.device))) as session:
         result = drive(session, step)
     return require_measured([result], own_limits)[0]
 
@@ -83,7 +83,7 @@ class Usage:
         names = [device]
         if is_auto and device.startswith("cuda"):
             names += [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
-        self._meters = [Meter(devices.probe_for(name)) for name in dict.fromkeys(names)]
+        self._meters = [Meter(registry.probe_for(name)) for name in dict.fromkeys(names)]
         self._peaks = dict.fromkeys(self._meters, 0)
         self._final: tuple[str, str, int, int] | None = None
         self._blind_spot: str | None = None
@@ -146,9 +146,9 @@ def measure(device: Device | None = None) -> Iterator[Usage]:
 
 @contextlib.contextmanager
 def measuring(device: str) -> Iterator[Usage]:
-    resolved = devices.resolve(device)
+    resolved = registry.resolve(device)
     native_heap_reader()  # its trial allocation must not fall inside the block, should that run a check
-    with devices.cpu_probe().listening(), contextlib.closing(Collector([])) as collector:
+    with registry.cpu_probe().listening(), contextlib.closing(Collector([])) as collector:
         usage = Usage(resolved, is_auto=device == "auto")
         try:
             yield usage

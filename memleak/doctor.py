@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
+from memleak.devices import registry, sim
+from memleak.devices.base import Meter, TensorProbe
+from memleak.devices.cuda_history import is_native
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.emulator.launch import current_emulation
-from memleak.probes import devices, sim
-from memleak.probes.base import Meter, TensorProbe
-from memleak.probes.cuda_history import is_native
+from memleak.model.results import Result
+from memleak.model.units import format_exact_bytes
 from memleak.probes.host import HostProbe
-from memleak.results import Result
-from memleak.units import format_exact_bytes
 
 _ELEMENTS = 300_001  # no multiple of any block size, so that rounding would show
 _MIB = 1024**2
@@ -53,7 +53,7 @@ def _examine_all() -> Iterator[Result]:
 def _guarded(what: str, prove: Callable[[str, TensorProbe], Result], device: str) -> Result:
     name = f"{what} on {device}"
     try:
-        return prove(name, devices.probe_for(device))
+        return prove(name, registry.probe_for(device))
     except Exception as error:
         return Result(name, "error", reason=f"The trial raised {type(error).__name__}: {error}")
 
@@ -63,7 +63,7 @@ def _verdict(name: str, problem: str | None, **fields: Any) -> Result:
 
 
 def _prove_tensors(name: str, probe: TensorProbe) -> Result:
-    with devices.cpu_probe().listening():
+    with registry.cpu_probe().listening():
         torch.empty(1, device=probe.device)  # one-time set-up
         probe.start_tracing()
         try:

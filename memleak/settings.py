@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memleak.emulator.cards import MAX_CARDS, parse_card
-from memleak.errors import UsageError, suggest
-from memleak.files import read_text
-from memleak.results import RESOURCES
-from memleak.units import parse_share, parse_size
+from memleak.devices.cards import MAX_CARDS, parse_card
+from memleak.model.errors import UsageError, suggest
+from memleak.model.files import read_text
+from memleak.model.results import RESOURCES
+from memleak.model.units import parse_share, parse_size
 
 NO_GPU = "none"  # as `gpu`, it overrides a card that the configuration names
 VALUES = ("auto", "all", "none")

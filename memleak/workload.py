@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat, TypeVar, overload
 
-from memleak.errors import UsageError, suggest
-from memleak.results import KINDS, RESOURCES
+from memleak.model.errors import UsageError, suggest
+from memleak.model.results import KINDS, RESOURCES
 from memleak.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])

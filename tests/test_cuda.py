@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import memleak
+from memleak.artifacts.snapshot import summarise
+from memleak.devices import cuda, registry
 from memleak.emulator.launch import current_emulation
-from memleak.probes import cuda, devices
 from memleak.runner.driving import drive
 from memleak.runner.session import Plan, Session
 from memleak.settings import Settings
-from memleak.snapshots.summary import summarise
 
 pytestmark = pytest.mark.cuda
 MIB = 2**20
@@ -24,7 +24,7 @@ MIB = 2**20
 
 @pytest.fixture(autouse=True)
 def empty_cache():
-    devices.cpu_probe()
+    registry.cpu_probe()
     torch.cuda.init()
     torch.cuda.empty_cache()
 
@@ -206,7 +206,7 @@ def test_nvml_fails_a_run_only_when_the_memory_is_surely_ours(monkeypatch, liste
         allocate(8)
         assert driver.cuMemAlloc_v2(ctypes.byref(outside, 8 * next(taken)), ctypes.c_size_t(2 * MIB)) == 0
 
-    monkeypatch.setattr("memleak.probes.nvml._sees_host_pids", lambda: False)
+    monkeypatch.setattr("memleak.devices.nvml._sees_host_pids", lambda: False)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
     driver, outside, taken = ctypes.CDLL("libcuda.so.1"), (ctypes.c_uint64 * 256)(), itertools.count()
     result = check(step)
@@ -271,7 +271,7 @@ def test_watching_leaves_the_peak_counters_and_a_finding_saves_a_snapshot(tmp_pa
 def test_without_a_compiler_the_statistics_are_read_and_the_result_says_so(monkeypatch):
     monkeypatch.setattr(cuda, "_events", None)
     monkeypatch.setattr(cuda, "_why_no_events", "no C++ compiler was found")
-    monkeypatch.setitem(devices._probes, "cuda:0", cuda.CudaProbe(0))
+    monkeypatch.setitem(registry._probes, "cuda:0", cuda.CudaProbe(0))
     result = check(leak(12004))
     assert result.findings[0].per_step == 12004 and "workspace_bytes" not in result.metrics
     assert any("Only the statistics of cuda:0" in note for note in result.notes)

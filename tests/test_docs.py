@@ -12,7 +12,7 @@ import pytest
 from support import ROOT, needs_emulator, run, write
 
 import memleak
-from memleak.results import Finding, Result
+from memleak.model.results import Finding, Result
 from memleak.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

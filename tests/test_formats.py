@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from memleak import results
 from memleak.analysis import baselines
-from memleak.documents import load_report, to_plain
+from memleak.model import results
+from memleak.model.documents import load_report, to_plain
 
 FORMATS = Path(__file__).parent / "formats"
 

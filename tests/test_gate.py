@@ -8,7 +8,7 @@ import pytest
 from support import measured, memleak, write
 
 from memleak.analysis.baselines import Baseline, Comparison, entry_of, load_baseline
-from memleak.results import Result
+from memleak.model.results import Result
 from memleak.settings import Settings
 
 WORK = """

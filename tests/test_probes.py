@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import WORKLOADS, measured, memleak, needs_sim, only_finding, python, run, write
 
-PROBE_NAME = "from memleak.probes import devices; print(devices.cpu_probe().name)"
+PROBE_NAME = "from memleak.devices import registry; print(registry.cpu_probe().name)"
 NO_COMPILER = {"CXX": "no-such-compiler"}
 
 
@@ -20,7 +20,7 @@ def test_the_allocator_counts_across_threads_and_forks(tmp_path):
         tmp_path,
         """
         import os, signal, threading, torch, memleak
-        from memleak.probes import devices
+        from memleak.devices import registry
 
         torch.set_num_threads(1)
         stop, kept = threading.Event(), []
@@ -30,7 +30,7 @@ def test_the_allocator_counts_across_threads_and_forks(tmp_path):
             kept.append(torch.empty(250))
 
         with memleak.measure("cpu") as usage:
-            devices.cpu_probe().start_tracing()
+            registry.cpu_probe().start_tracing()
             threads = [threading.Thread(target=churn) for _ in range(3)]
             for thread in threads:
                 thread.start()
@@ -156,7 +156,7 @@ def test_sim_computes_what_the_cpu_does(tmp_path):
         """
         import copy, io, pytest, torch, memleak
         from torch import nn
-        from memleak.probes import sim
+        from memleak.devices import sim
 
         sim.register()
         reference = nn.Sequential(
@@ -202,8 +202,8 @@ def test_doctor_proves_the_probes():
 
 def test_doctor_notices_a_probe_that_sees_nothing(monkeypatch):
     from memleak import doctor
-    from memleak.probes import base, devices
+    from memleak.devices import base, registry
 
-    monkeypatch.setattr(devices.cpu_probe(), "_take_reading", lambda reset_peak: base.Reading(0, 0, 0))
+    monkeypatch.setattr(registry.cpu_probe(), "_take_reading", lambda reset_peak: base.Reading(0, 0, 0))
     result = next(doctor.examine_machine())
     assert not result.ok and "read as 0 B" in result.reason

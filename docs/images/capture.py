@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-from memleak.documents import load_report
+from memleak.model.documents import load_report
+from memleak.model.results import Report
 from memleak.render import html, terminal
-from memleak.results import Report
 
 HERE = Path(__file__).resolve().parent
 BROWSER = runpy.run_path(str(HERE.parents[1] / "tests" / "render" / "browser.py"))

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from memleak.analysis.limits import PEAK_METRICS, exactly
-from memleak.documents import read_document, to_plain
-from memleak.errors import UsageError
-from memleak.files import write_text
-from memleak.results import Finding, Result
+from memleak.model.documents import read_document, to_plain
+from memleak.model.errors import UsageError
+from memleak.model.files import write_text
+from memleak.model.results import Finding, Result
 from memleak.settings import DEFAULT_TOLERANCE, Tolerance
 
 SCHEMA = 2  # which added emulated entries. A file without any is written as 1, for older releases to read

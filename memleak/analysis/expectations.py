@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from memleak.results import Result
+from memleak.model.results import Result
 
 
 def with_expectations(ranks: Sequence[Result], expected: Sequence[str]) -> list[Result]:

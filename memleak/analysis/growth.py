@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from memleak.analysis.trend import Trend, assess
-from memleak.results import Kind, Resource, Series
-from memleak.units import format_exact_bytes
+from memleak.model.results import Kind, Resource, Series
+from memleak.model.units import format_exact_bytes
 
 KIB, MIB = 1024, 1024**2
 # Steady growth is convicted here, which gives windows and caches time to fill.

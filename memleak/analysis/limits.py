@@ -5,9 +5,9 @@ import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from memleak.errors import UsageError, suggest
-from memleak.results import Finding, Resource, Result
-from memleak.units import format_exact_bytes, format_metric
+from memleak.model.errors import UsageError, suggest
+from memleak.model.results import Finding, Resource, Result
+from memleak.model.units import format_exact_bytes, format_metric
 from memleak.workload import BUILT_IN_METRICS
 
 PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_bytes")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from statistics import median_low
 
-from memleak.results import Result
-from memleak.units import format_bytes
+from memleak.model.results import Result
+from memleak.model.units import format_bytes
 
 _PEAK_RATIO, _PEAK_BYTES = 1.25, 1024**2
 

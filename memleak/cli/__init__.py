@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import click
 
 import memleak
-from memleak.errors import UsageError, suggest
+from memleak.model.errors import UsageError, suggest
 
 COMMANDS = ("list", "run", "watch", "gate", "emulate", "inspect", "compact", "report", "doctor")
 

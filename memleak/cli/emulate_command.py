@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from memleak.cli.options import with_emulator_options
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 
 
 @click.command("emulate", context_settings={"allow_interspersed_args": False})
@@ -44,7 +44,7 @@ def command(arguments: tuple[str, ...], lists_cards: bool, **flags: Any) -> None
 
 
 def _show_cards() -> None:
-    from memleak.emulator.cards import CARDS, MIB
+    from memleak.devices.cards import CARDS, MIB
 
     click.echo(f"{'card':<10} {'MiB':>7}  {'capability':>10}  {'multiprocessors':>15}  product")
     for card in CARDS.values():

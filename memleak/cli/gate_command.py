@@ -9,8 +9,8 @@ import click
 
 from memleak.cli.options import as_arguments, parse_pairs, show_output_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.errors import UsageError
-from memleak.files import require_writable
+from memleak.model.errors import UsageError
+from memleak.model.files import require_writable
 
 
 @click.command("gate")
@@ -40,7 +40,7 @@ def command(
     from memleak.analysis.limits import refuse_typos, require_measured
     from memleak.cli.supervising import supervising
     from memleak.emulator.choice import emulate_if_asked
-    from memleak.environment import torch_version
+    from memleak.model.environment import torch_version
     from memleak.runner import gating
     from memleak.runner.suite import find_workloads
     from memleak.settings import load_settings

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 
 if TYPE_CHECKING:
-    from memleak.checkpoint.duplicates import DuplicateFinder
-    from memleak.results import Result
+    from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
+    from memleak.model.results import Result
     from memleak.settings import Settings
 
 
@@ -34,8 +34,8 @@ def command(
 
     Each PATH is a file or a folder. A checkpoint fails when its waste is over both thresholds.
     """
-    from memleak.checkpoint.duplicates import DuplicateFinder
-    from memleak.checkpoint.inspection import unreadable_result
+    from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
+    from memleak.artifacts.checkpoint.inspection import unreadable_result
     from memleak.settings import load_settings
 
     settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
@@ -63,12 +63,12 @@ def _inspect_path(
     path: Path, settings: "Settings", finder: "DuplicateFinder | None", seen: set[str], since: Path | None
 ) -> list["Result"]:
     """Choose by the kind of file. `seen` keeps a glob over shards from repeating their checkpoint."""
-    from memleak.checkpoint.discovery import checkpoints_at
-    from memleak.checkpoint.formats import format_of
-    from memleak.checkpoint.inspection import inspect_each
+    from memleak.artifacts.checkpoint.discovery import checkpoints_at
+    from memleak.artifacts.checkpoint.formats import format_of
+    from memleak.artifacts.checkpoint.inspection import inspect_each
 
     if path.is_file() and format_of(path) == "pickle" and not path.name.endswith(".metadata"):
-        from memleak.snapshots.summary import summarise
+        from memleak.artifacts.snapshot import summarise
 
         return summarise(path, since)
     if since:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 
 _EMULATOR_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"metavar": "CARD[:SIZE]", "help": "Emulate this card, such as h100 or h100:40GiB."},

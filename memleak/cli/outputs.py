@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
-from memleak.errors import UsageError
-from memleak.files import require_writable
+from memleak.model.errors import UsageError
+from memleak.model.files import require_writable
 
 if TYPE_CHECKING:
-    from memleak.results import Result
+    from memleak.model.results import Result
 
 _FORMATS = {
     "json": "JSON",
@@ -48,10 +48,10 @@ class Outputs:
         terminal: TextIO | None = None,
     ) -> int:
         """Show and write the results, and return their exit code."""
-        from memleak.environment import describe_environment
+        from memleak.model.environment import describe_environment
+        from memleak.model.results import Report, exit_code
         from memleak.render import write_reports
         from memleak.render.terminal import show
-        from memleak.results import Report, exit_code
 
         report = Report(describe_environment() if environment is None else environment, list(results))
         try:

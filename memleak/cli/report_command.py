@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 
 
 @click.command("report")
@@ -17,7 +17,7 @@ def command(saved: Path, outputs: Outputs) -> None:
     RESULT.json is a file written by --json or --memleak-json. Nothing is measured, and the exit code is
     the one that the saved results add up to.
     """
-    from memleak.documents import load_report
+    from memleak.model.documents import load_report
 
     for name, path in outputs.paths.items():
         if path != "-" and Path(path).resolve() == saved.resolve():

@@ -7,8 +7,8 @@ import click
 
 from memleak.cli.options import show_output_option, snapshot_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.errors import UsageError
-from memleak.files import require_writable
+from memleak.model.errors import UsageError
+from memleak.model.files import require_writable
 
 
 @click.command("run")

@@ -12,11 +12,11 @@ import click
 
 from memleak.cli.options import as_arguments, snapshot_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.errors import UsageError
-from memleak.files import require_writable, write_text
+from memleak.model.errors import UsageError
+from memleak.model.files import require_writable, write_text
 
 if TYPE_CHECKING:
-    from memleak.results import Result
+    from memleak.model.results import Result
     from memleak.watching.attendance import Request
     from memleak.watching.merging import Account
 

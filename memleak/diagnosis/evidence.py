@@ -4,7 +4,7 @@ import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
-from memleak.results import Resource, Site
+from memleak.model.results import Resource, Site
 
 # No phase of a diagnosis runs further steps for longer than this.
 PHASE_SECONDS = 5.0

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from memleak.devices.tensors import is_node_type, is_tensor, storages_of, tensor_links
 from memleak.diagnosis.paths import LRU_CACHE, Path, is_keyed_by_id, length_of
 from memleak.diagnosis.walk import is_array
-from memleak.tensors import is_node_type, is_tensor, storages_of, tensor_links
-from memleak.units import format_bytes
+from memleak.model.units import format_bytes
 
 DETACH = "A tensor is kept with its autograd graph attached. Keep tensor.detach() or tensor.item() instead."
 CALLBACK = "Something such as atexit keeps this function and all that it closes over. Register it only once."

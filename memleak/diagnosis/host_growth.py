@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from memleak.analysis.growth import Suspect
+from memleak.devices.tensors import is_node_type
 from memleak.diagnosis.evidence import Evidence, Investigation, take_steps
 from memleak.diagnosis.hints import DETACH
 from memleak.diagnosis.sites import Place, Places
 from memleak.diagnosis.walk import Walk, find_roots
 from memleak.diagnosis.weights import BUFFERS, add_growing_holders, weigh
-from memleak.results import COUNTED_RESOURCES
-from memleak.stacks import Stack, is_harness_file, is_user_file, stack_of
-from memleak.tensors import is_node_type
+from memleak.model.results import COUNTED_RESOURCES
+from memleak.model.stacks import Stack, is_harness_file, is_user_file, stack_of
 
 _TRACEMALLOC_FRAMES = 40
 _FORMATTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from memleak.devices.tensors import is_node_type, is_tensor
 from memleak.diagnosis.evidence import Bound
 from memleak.diagnosis.walk import Visit, named_links
-from memleak.tensors import is_node_type, is_tensor
 
 LRU_CACHE: Any = type(functools.lru_cache(maxsize=1)(len))
 _COLLECTIONS: tuple[Any, ...] = (list, deque, set, frozenset, dict, tuple)

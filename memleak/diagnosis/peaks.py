@@ -2,12 +2,12 @@
 
 from collections import Counter
 
+from memleak.devices import registry
+from memleak.devices.base import Meter, TensorProbe
+from memleak.devices.cuda_history import history
 from memleak.diagnosis.sites import Places
-from memleak.probes import devices
-from memleak.probes.base import Meter, TensorProbe
-from memleak.probes.cuda_history import history
-from memleak.results import Site
-from memleak.stacks import Stack
+from memleak.model.results import Site
+from memleak.model.stacks import Stack
 
 # Reading a GPU's history takes a snapshot, and under a leak every step sets a record.
 _WORTH_A_SNAPSHOT = 1.01
@@ -67,13 +67,13 @@ class PeakTracer:
         self._is_open = True
         if is_auto or not self._follows_gpus:
             host = "cpu" if device.startswith("cuda") else device
-            self._peaks[host] = _HostPeaks(devices.probe_for(host))
+            self._peaks[host] = _HostPeaks(registry.probe_for(host))
         if self._follows_gpus:
             history.acquire()
         self._find_gpus()
 
     def _find_gpus(self) -> None:
-        for probe in devices.gpu_probes() if self._follows_gpus else ():
+        for probe in registry.gpu_probes() if self._follows_gpus else ():
             if probe.device not in self._peaks and probe.is_in_use():
                 self._peaks[probe.device] = _GpuPeaks(probe)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from memleak.results import Site
-from memleak.stacks import BACKWARD, Frame, Stack, is_user_file, without_harness
+from memleak.model.results import Site
+from memleak.model.stacks import BACKWARD, Frame, Stack, is_user_file, without_harness
 
 MAX_SITES = 20
 _STARTING_FOLDER = os.path.join(os.getcwd(), "")  # a workload may change folder

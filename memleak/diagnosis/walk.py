@@ -16,8 +16,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from memleak.stacks import is_harness_file, is_user_file
-from memleak.tensors import cached_by_type, is_node_type, is_tensor, node_links, tensor_links
+from memleak.devices.tensors import cached_by_type, is_node_type, is_tensor, node_links, tensor_links
+from memleak.model.stacks import is_harness_file, is_user_file
 
 MAX_OBJECTS = 3_000_000
 MAX_SECONDS = 15.0

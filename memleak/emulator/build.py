@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from memleak.emulator import stubs
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 from memleak.native.cache import cache_folder, ensure_built, key_of
 from memleak.native.compiler import BuildError, compile_library, find_compiler
 from memleak.native.installation import Installation, installed_torch

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from memleak.emulator.launch import Emulation, current_emulation, enter
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 from memleak.settings import NO_GPU, Settings
 
 _SWITCHED_OFF = "MEMLEAK_EMULATOR_OFF"  # tells `check`, which reads the settings again

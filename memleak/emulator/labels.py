@@ -4,7 +4,7 @@ import dataclasses
 
 from memleak.emulator.launch import current_emulation
 from memleak.emulator.notes import Omissions, describe, read_omissions, values_of
-from memleak.results import Result
+from memleak.model.results import Result
 
 
 def omissions_so_far() -> Omissions:

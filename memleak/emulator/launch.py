@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from memleak.emulator.cards import Card, parse_card
-from memleak.errors import UsageError
+from memleak.devices.cards import Card, parse_card
+from memleak.model.errors import UsageError
 
 _CHOICE = "MEMLEAK_EMULATOR_CHOICE"
 _TORCH_SETTINGS = {

@@ -8,8 +8,8 @@ import threading
 from collections import Counter
 from types import FrameType
 
-from memleak.results import Values
-from memleak.stacks import is_harness_file, is_user_file, stack_of
+from memleak.model.results import Values
+from memleak.model.stacks import is_harness_file, is_user_file, stack_of
 
 _SHOWN = 4  # subjects in one note
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from memleak.files import replacing
+from memleak.model.files import replacing
 from memleak.native.compiler import BUILD_SECONDS, BuildError, compile_library
 from memleak.native.installation import installed_torch
 

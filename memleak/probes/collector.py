@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from memleak.probes.base import TensorProbe
+from memleak.devices.base import TensorProbe
 
 # Python 3.12 starts with a few hundred frozen objects. More than this is the user's own freeze.
 _INTERPRETERS_OWN = 2000

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from memleak.probes import devices
+from memleak.devices import registry
 
 _TRIAL_BYTES = 1 << 20
 _TYPICAL_OBJECT_BYTES = 64
@@ -48,7 +48,7 @@ def native_heap_reader() -> Callable[[], int] | None:
         return in_use
 
     def without_tensors() -> int:
-        probes = devices.probes_in_use()
+        probes = registry.probes_in_use()
         for _ in range(3):  # another thread may allocate between the two counters
             tensors = sum(probe.host_bytes() for probe in probes)
             total = in_use()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from memleak.probes.cuda import pinned_bytes
+from memleak.devices.cuda import pinned_bytes
 from memleak.probes.heap import native_heap_reader, python_heap_reader
 
 _SHARED_MAPPING = re.compile(

@@ -10,15 +10,15 @@ from typing import Any
 
 import pytest
 
-from memleak.documents import to_plain
-from memleak.errors import UsageError
+from memleak.model.documents import to_plain
+from memleak.model.errors import UsageError
+from memleak.model.results import Result
 from memleak.pytest_plugin import RESULTS
 from memleak.pytest_plugin.fixture import Probe
 from memleak.pytest_plugin.markers import Wishes, read_markers
 from memleak.pytest_plugin.suite import suite_of
 from memleak.pytest_plugin.trial import NOT_REPEATABLE, Trial
 from memleak.render.text import describe
-from memleak.results import Result
 
 _NOT_MEASURABLE = "The test could not be measured"
 

@@ -7,12 +7,12 @@ from typing import Any
 import pytest
 
 from memleak.analysis.baselines import entry_of, kind_of_result, update_baseline
-from memleak.documents import from_plain
-from memleak.environment import describe_environment, torch_version
-from memleak.errors import UsageError
+from memleak.model.documents import from_plain
+from memleak.model.environment import describe_environment, torch_version
+from memleak.model.errors import UsageError
+from memleak.model.results import Report, Result
 from memleak.pytest_plugin.suite import suite_of
 from memleak.render import terminal, write_reports
-from memleak.results import Report, Result
 
 
 def _report_of(reported: dict[str, list[Any]]) -> Report:

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from memleak.emulator.choice import emulate_if_asked
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 from memleak.settings import load_settings
 
 

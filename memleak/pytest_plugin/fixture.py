@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from memleak import api
-from memleak.errors import UsageError, suggest
-from memleak.probes import devices
+from memleak.devices import registry
+from memleak.model.errors import UsageError, suggest
+from memleak.model.results import Result
 from memleak.pytest_plugin.suite import suite_of
 from memleak.pytest_plugin.trial import result_of_usage
-from memleak.results import Result
 
 _CHECK_OPTIONS = ("device", "steps", "warmup", "max_time", "limits", "tolerate", "ignore")
 
@@ -28,7 +28,7 @@ class Probe:
     @property
     def device(self) -> torch.device:
         """The device that `--memleak-device` stands for."""
-        return torch.device(devices.resolve(self._suite.settings.device))
+        return torch.device(registry.resolve(self._suite.settings.device))
 
     def check(self, step: Callable[[], Any] | Iterator[Any], **options: Any) -> Result:
         """As `memleak.check`."""

@@ -8,9 +8,9 @@ import pytest
 
 from memleak.analysis.baselines import Comparison, Entry, kind_of, load_baseline
 from memleak.emulator.launch import emulated_card
-from memleak.environment import torch_version
-from memleak.errors import UsageError
-from memleak.files import require_writable
+from memleak.model.environment import torch_version
+from memleak.model.errors import UsageError
+from memleak.model.files import require_writable
 from memleak.pytest_plugin import REPORTS, option
 from memleak.settings import Settings, load_settings
 
@@ -27,10 +27,10 @@ class Suite:
         entries = self.comparison.entries_for(name, emulated_card()) if self.comparison else {}
         if not entries:
             return None
-        from memleak.probes import devices
+        from memleak.devices import registry
 
         # Under `auto`, a test that leaves the GPU alone is judged on the CPU.
-        return entries.get(kind_of(devices.resolve(device))) or (
+        return entries.get(kind_of(registry.resolve(device))) or (
             entries.get("cpu") if device == "auto" else None
         )
 
@@ -50,9 +50,9 @@ def suite_of(config: pytest.Config) -> Suite:
 def _read(config: pytest.Config) -> Suite:
     settings = load_settings(config.rootpath).updated(device=option(config, "device") or None)
     if settings.device not in ("auto", "cpu"):
-        from memleak.probes import devices, sim
+        from memleak.devices import registry, sim
 
-        if devices.resolve(settings.device) == "sim":
+        if registry.resolve(settings.device) == "sim":
             sim.register()
     reports = {name: str(path) for name in REPORTS if (path := option(config, name))}
     for report in reports.values():

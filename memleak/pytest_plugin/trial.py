@@ -10,13 +10,13 @@ import torch
 
 from memleak.analysis.limits import limit_findings, require_measured
 from memleak.api import Usage, measuring
+from memleak.devices import registry
 from memleak.diagnosis.peaks import PeakTracer
 from memleak.emulator.labels import with_card, with_emulation
-from memleak.probes import devices
+from memleak.model.results import Result, Site
 from memleak.pytest_plugin.bookkeeping import Rewinder
 from memleak.pytest_plugin.markers import Wishes
 from memleak.pytest_plugin.suite import suite_of
-from memleak.results import Result, Site
 from memleak.runner.driving import describe_error, user_traceback
 from memleak.runner.findings import Judgement
 from memleak.runner.session import Plan, Session, is_out_of_memory
@@ -26,7 +26,7 @@ _Attempt = contextlib.AbstractContextManager[None]
 
 
 def result_of_usage(name: str, usage: Usage) -> Result:
-    probe = devices.probe_for(usage.device)
+    probe = registry.probe_for(usage.device)
     judgement = Judgement(
         metrics={"peak_bytes": usage.peak_bytes, "resident_bytes": usage.resident_bytes},
         notes=list(filter(None, [probe.caveat])),
@@ -51,7 +51,7 @@ class Trial:
     def __init__(self, item: pytest.Function, wishes: Wishes) -> None:
         self._item, self._wishes = item, wishes
         self._comparison = suite_of(item.config).comparison
-        self._device = devices.resolve(wishes.settings.device)
+        self._device = registry.resolve(wishes.settings.device)
         self._settings = wishes.settings.updated(threads=torch.get_num_threads())
         if entry := suite_of(item.config).entry_for(item.nodeid, wishes.settings.device):
             self._settings = self._settings.updated(threads=entry.threads)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from memleak.documents import dump_report
-from memleak.files import write_text
-from memleak.results import Report
+from memleak.model.documents import dump_report
+from memleak.model.files import write_text
+from memleak.model.results import Report
 
 
 def write_reports(report: Report, paths: Mapping[str, str]) -> None:

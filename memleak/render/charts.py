@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from memleak.model.results import Result, Series
+from memleak.model.units import format_bytes, parse_size
 from memleak.render.trends import faulty_series
 from memleak.render.wording import metric_label, metric_value, printable, split_variant, title_of
-from memleak.results import Result, Series
-from memleak.units import format_bytes, parse_size
 
 # About one point for each pixel of a chart's width.
 _MOST_POINTS = 1000

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from memleak.model.results import COUNTED_RESOURCES, Finding, Result, Site
 from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import (
@@ -14,7 +15,6 @@ from memleak.render.wording import (
     short_path,
     status_of,
 )
-from memleak.results import COUNTED_RESOURCES, Finding, Result, Site
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from memleak.model.results import Result, Table
 from memleak.render.trends import BARS, result_sparkline
 from memleak.render.wording import (
     device_of,
@@ -14,7 +15,6 @@ from memleak.render.wording import (
     status_of,
     title_of,
 )
-from memleak.results import Result, Table
 
 # Each sort of result has a verdict table of its own, known by its first metric. Metric name to heading.
 _HEADLINE_METRICS = (

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 
 import jinja2
 
+from memleak.model.results import Report, Result
 from memleak.render import wording
 from memleak.render.charts import BarChart, Chart, Variant, bar_charts, step_charts, variants_of
 from memleak.render.details import details_of
 from memleak.render.grids import metrics_grid, verdict_grids
-from memleak.results import Report, Result
 
 
 @dataclass(frozen=True)

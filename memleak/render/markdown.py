@@ -7,11 +7,11 @@ Text from users goes in code spans and fences. Backslashes would not do: GitHub 
 import re
 from collections.abc import Iterable, Sequence
 
+from memleak.model.results import Report, Result
 from memleak.render.details import details_of
 from memleak.render.grids import Grid, metrics_grid, verdict_grids
 from memleak.render.text import INDENT, detail_lines
 from memleak.render.wording import Tone, caveats, environment_of, status_of, tally, title_of
-from memleak.results import Report, Result
 
 _ICONS: dict[Tone, str] = {"good": "✅", "caught": "🎯", "bad": "❌", "unsure": "⚠️", "quiet": "⏭️"}
 

@@ -14,12 +14,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from memleak.model.results import Report, Result
 from memleak.render.details import details_of
 from memleak.render.grids import Grid, verdict_grids
 from memleak.render.text import INDENT, PART_GAP, Line, Role, detail_lines
 from memleak.render.trends import ASCII_BARS, BARS
 from memleak.render.wording import Tone, caveats, status_of, tally, title_of
-from memleak.results import Report, Result
 
 _TONES: dict[Tone, str] = {
     "good": "green",

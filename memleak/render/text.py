@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from memleak.model.results import Result
 from memleak.render.details import Details, Fact, Item, details_of, list_metrics
 from memleak.render.grids import Grid
 from memleak.render.wording import caveats, device_of, status_of, title_of
-from memleak.results import Result
 
 Role = Literal["plain", "statement", "trend", "place", "source", "aside"]
 INDENT = " " * 6

@@ -1,6 +1,6 @@
 """Which series a finding is about, and its shape in a few characters."""
 
-from memleak.results import Finding, Result, Series
+from memleak.model.results import Finding, Result, Series
 
 BARS = "▁▂▃▄▅▆▇█"
 ASCII_BARS = "_.-~=+*#"

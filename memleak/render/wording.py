@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from memleak.results import Report, Result
-from memleak.units import format_exact_bytes, format_metric
+from memleak.model.results import Report, Result
+from memleak.model.units import format_exact_bytes, format_metric
 
 T = TypeVar("T")
 Tone = Literal["good", "caught", "bad", "unsure", "quiet"]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from memleak.results import Series
+from memleak.model.results import Series
 
 _BEAT, _STEP, _IS_PAUSED, _HAS_STARTED, _ROUND, _SAMPLES, _ENDED_AT = range(7)
 _VOTES, _VOTE_SIZE = 8, 3

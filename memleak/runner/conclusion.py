@@ -7,7 +7,7 @@ from pathlib import Path
 
 from memleak.analysis.limits import limit_findings
 from memleak.analysis.trend import MIN_STEPS, assess
-from memleak.results import Series
+from memleak.model.results import Series
 from memleak.runner.findings import Case, Judgement
 from memleak.runner.sampler import Track
 from memleak.settings import Settings

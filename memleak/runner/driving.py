@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from memleak.results import Result
+from memleak.model.results import Result
+from memleak.model.stacks import is_harness_file
 from memleak.runner.session import Session, is_out_of_memory
-from memleak.stacks import is_harness_file
 
 _ENDED = object()
 

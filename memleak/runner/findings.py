@@ -8,11 +8,11 @@ from pathlib import Path
 
 from memleak.analysis.growth import FRAGMENTATION_HINT, RULES, Suspect, describe_rate, tolerated_rate
 from memleak.analysis.trend import assess
-from memleak.checkpoint.inspection import inspect_folder
+from memleak.artifacts.checkpoint.inspection import inspect_folder
 from memleak.diagnosis.evidence import Evidence
-from memleak.results import Finding, Result, Series, Verdict
+from memleak.model.results import Finding, Result, Series, Verdict
+from memleak.model.units import format_bytes
 from memleak.settings import Settings
-from memleak.units import format_bytes
 
 _MAX_CHECKPOINT_FINDINGS = 10
 _HINTS = {

@@ -8,8 +8,8 @@ from typing import Any
 from memleak.analysis.baselines import Comparison, Entry, entry_of, key_of, kind_of_result, update_baseline
 from memleak.analysis.limits import PEAK_METRICS
 from memleak.emulator.launch import emulated_card
-from memleak.environment import torch_version
-from memleak.results import Result
+from memleak.model.environment import torch_version
+from memleak.model.results import Result
 from memleak.runner.suite import Workload, run_workload
 from memleak.runner.supervisor import Supervisor
 

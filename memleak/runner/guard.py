@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from memleak.memory import available_bytes
+from memleak.devices.host_memory import available_bytes
+from memleak.model.units import format_bytes
 from memleak.probes.host import descriptor_limit
 from memleak.runner.sampler import Sampler
-from memleak.units import format_bytes
 
 MIB = 1024**2
 _RESERVE = 256 * MIB

@@ -13,9 +13,9 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from memleak.errors import UsageError, suggest
+from memleak.model.errors import UsageError, suggest
+from memleak.model.stacks import claim_as_user_code
 from memleak.runner.targets import Source
-from memleak.stacks import claim_as_user_code
 from memleak.workload import MARK, Mark
 
 

@@ -52,7 +52,7 @@ def _preload() -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Failed to initialize NumPy")
         import_module("memleak.runner.worker")
-    import_module("memleak.probes.devices").cpu_probe()
+    import_module("memleak.devices.registry").cpu_probe()
 
 
 def _run(job_file: Path, orders: int, answers: int) -> int:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from memleak.analysis.ranks import blame
-from memleak.results import Result
+from memleak.model.results import Result
+from memleak.model.stacks import is_harness_file, waits_for_other_ranks
 from memleak.runner.board import Board
 from memleak.runner.jobs import Job
-from memleak.stacks import is_harness_file, waits_for_other_ranks
 
 _FRAME = re.compile(r'  File "(.+)", line (\d+) in (.+)')
 _OUTPUT_LINES = 10

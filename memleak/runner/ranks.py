@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from memleak.emulator.launch import current_emulation
-from memleak.errors import UsageError
+from memleak.model.errors import UsageError
 from memleak.runner.jobs import Job
 
 LOOPBACK = "127.0.0.1"

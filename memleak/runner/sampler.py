@@ -7,13 +7,13 @@ from array import array
 from collections.abc import Callable
 from pathlib import Path
 
-from memleak.probes import devices
-from memleak.probes.base import Meter, TensorProbe
+from memleak.artifacts.saves import SaveWatcher
+from memleak.devices import registry
+from memleak.devices.base import Meter, TensorProbe
+from memleak.model.results import Series
 from memleak.probes.collector import Collector
 from memleak.probes.host import HostProbe
-from memleak.results import Series
 from memleak.runner.buffer import Buffer
-from memleak.runner.saves import SaveWatcher
 
 _COUNTS = ("blocks", "fd", "thread", "process", "retries", "ooms")
 # The interval is this share of the steps so far, so the cost of these samples grows as log(steps).
@@ -105,7 +105,7 @@ class Sampler:
         self._jitter = random.Random(0)
         self._next_slow = 0
         self.tracks: dict[str, Track] = {}
-        for probe in (devices.probe_for(device), *devices.probes_in_use()):
+        for probe in (registry.probe_for(device), *registry.probes_in_use()):
             self._follow(probe, is_late=False)
         self.collector = Collector([track.probe for track in self.tracks.values()])
 
@@ -127,7 +127,7 @@ class Sampler:
             self.recorded[name] = value if math.isnan(value) or value > best else best
 
     def sample_tensors(self) -> None:
-        for probe in devices.gpu_probes():
+        for probe in registry.gpu_probes():
             if probe.device not in self.tracks and probe.is_in_use():
                 self._follow(probe, is_late=True)
                 self.collector.probes.append(probe)

@@ -17,13 +17,13 @@ from memleak import workload as workload_hooks
 from memleak.analysis.growth import PATIENCE, Suspect, find_suspects
 from memleak.analysis.limits import PEAK_METRICS
 from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
+from memleak.devices import registry
+from memleak.devices.host_memory import available_bytes
 from memleak.diagnosis.evidence import Evidence
 from memleak.diagnosis.peaks import PeakTracer
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.emulator.notes import Omissions
-from memleak.memory import available_bytes
-from memleak.probes import devices
-from memleak.results import Result, Site
+from memleak.model.results import Result, Site
 from memleak.runner.conclusion import Conclusion, judge
 from memleak.runner.detective import Detective
 from memleak.runner.findings import Case
@@ -66,7 +66,7 @@ class Session:
         self._omissions = Omissions() if plan.owns_process else omissions_so_far()
         self._cleanup = contextlib.ExitStack()
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(devices.cpu_probe().listening())
+            cleanup.enter_context(registry.cpu_probe().listening())
             self.sampler = Sampler(
                 plan.device, plan.settings.warmup, plan.folder, reset_gpu_peaks=not plan.is_watching
             )

@@ -11,8 +11,8 @@ from memleak.analysis.expectations import with_expectations
 from memleak.analysis.limits import require_measured
 from memleak.analysis.ranks import note_differences
 from memleak.emulator.labels import with_card
-from memleak.errors import UsageError
-from memleak.results import Result
+from memleak.model.errors import UsageError
+from memleak.model.results import Result
 from memleak.runner.jobs import Job
 from memleak.runner.supervisor import Supervisor
 from memleak.runner.targets import Source, is_plainly_unmarked, sources_of

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 import memleak
-from memleak.memory import available_bytes
+from memleak.devices.host_memory import available_bytes
 from memleak.runner.board import Board
 from memleak.runner.jobs import STACK_SIGNAL, Job
 from memleak.runner.postmortem import Ending, answers_of

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from memleak.errors import UsageError, suggest
+from memleak.model.errors import UsageError, suggest
 
 _SCENARIOS = "memleak.scenarios"
 

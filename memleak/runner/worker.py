@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from memleak.errors import UsageError
-from memleak.files import replacing
-from memleak.probes import devices, sim
-from memleak.results import Result
+from memleak.devices import registry, sim
+from memleak.model.errors import UsageError
+from memleak.model.files import replacing
+from memleak.model.results import Result
 from memleak.runner import loading, ranks
 from memleak.runner.board import Board, RankEnded
 from memleak.runner.driving import NotAStep, describe_error, drive, result_after_error, user_traceback
@@ -64,7 +64,7 @@ def _send(path: Path, answer: object) -> None:
 
 
 def _list(job: Job) -> object:
-    device = devices.resolve(job.settings.device)
+    device = registry.resolve(job.settings.device)
     if device == "sim":
         sim.register()
     return loading.select(loading.import_source(job.source), job.source)
@@ -81,12 +81,12 @@ def _run(job: Job, rank: int, board: Board) -> Result:
     settings = job.settings
     if missing := loading.unmet_requirement(job.mark.requires):
         return Result(job.name, "skipped", reason=missing)
-    device = devices.resolve(settings.device, needs_device=job.mark.needs_device)
+    device = registry.resolve(settings.device, needs_device=job.mark.needs_device)
     if device == "sim":
         if reason := sim.unavailable_reason():
             return Result(job.name, "skipped", reason=f"It needs a second device. {reason}")
         sim.register()
-    devices.cpu_probe()
+    registry.cpu_probe()
     if job.has_ranks:
         device = ranks.join(job, rank, device)
     kind = device.partition(":")[0]

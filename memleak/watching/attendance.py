@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from memleak import workload as workload_hooks
-from memleak.errors import UsageError
-from memleak.results import Result
+from memleak.model.errors import UsageError
+from memleak.model.results import Result
+from memleak.model.stacks import is_harness_file, waits_for_other_ranks
 from memleak.settings import Settings
-from memleak.stacks import is_harness_file, waits_for_other_ranks
 from memleak.watching import step_on
 from memleak.watching.merging import Account, own_rank
 from memleak.watching.script import AfterImport, Script

@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from memleak.results import Result
+from memleak.model.results import Result
 from memleak.runner.postmortem import describe_exit
 from memleak.runner.ranks import LOOPBACK, keep_to_loopback
 from memleak.watching.merging import Account, load_account, merge

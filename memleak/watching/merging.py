@@ -10,8 +10,8 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from memleak.analysis.ranks import blame, note_differences
-from memleak.documents import from_plain, to_plain
-from memleak.results import Result
+from memleak.model.documents import from_plain, to_plain
+from memleak.model.results import Result
 
 _GRACE_SECONDS = 5  # for the others to report, once one rank has failed
 

@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from memleak.errors import UsageError, suggest
-from memleak.stacks import claim_as_user_code
+from memleak.model.errors import UsageError, suggest
+from memleak.model.stacks import claim_as_user_code
 
 
 @dataclass(frozen=True)

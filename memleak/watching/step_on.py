@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from memleak.errors import UsageError, suggest
+from memleak.model.errors import UsageError, suggest
 
 _Definition = ast.FunctionDef | ast.ClassDef
 on_return: list[Callable[[], None]] = []

@@ -6,8 +6,8 @@ import threading
 import time
 from pathlib import Path
 
-from memleak.probes import devices
-from memleak.results import Result
+from memleak.devices import registry
+from memleak.model.results import Result
 from memleak.runner.driving import result_after_error
 from memleak.runner.session import Plan, Session
 from memleak.settings import Settings
@@ -34,9 +34,9 @@ class Watcher:
     ) -> None:
         device = "cpu"  # under `auto`, asking for a GPU now would fix CUDA_VISIBLE_DEVICES too early
         if settings.device != "auto":
-            device = devices.resolve(settings.device)
+            device = registry.resolve(settings.device)
         if device == "sim":
-            from memleak.probes import sim
+            from memleak.devices import sim
 
             sim.register()
         self._plan = Plan(

@@ -14,9 +14,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import memleak
-from memleak.checkpoint import gather, rewriting
-from memleak.checkpoint.footprint import Footprint
-from memleak.checkpoint.publishing import compact_path
+from memleak.artifacts.checkpoint import gather, rewriting
+from memleak.artifacts.checkpoint.footprint import Footprint
+from memleak.artifacts.checkpoint.publishing import compact_path
 from memleak.settings import Settings
 
 
@@ -198,7 +198,7 @@ def test_kill_while_writing_leaves_nothing(source):
     before = files_in(source.parent)
     preamble = """
 import os
-from memleak.checkpoint import rewriting
+from memleak.artifacts.checkpoint import rewriting
 def gather(stream, part):
     yield bytes(100_000)
     os.kill(os.getpid(), 9)

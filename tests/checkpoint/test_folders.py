@@ -7,7 +7,7 @@ from checkpoint.samples import run, save_distributed, sliced, write_index
 from safetensors.torch import save_file
 
 import memleak
-from memleak.checkpoint.inspection import inspect_folder
+from memleak.artifacts.checkpoint.inspection import inspect_folder
 from memleak.settings import Settings
 
 SHARDS = {"model-1.safetensors": {"a.w": torch.ones(8)}, "model-2.safetensors": {"b.w": torch.ones(4)}}

@@ -4,9 +4,9 @@ from checkpoint.samples import masked_bytes, random_slices, random_views, tensor
 from hypothesis import given, settings
 
 import memleak
-from memleak.checkpoint import limits
-from memleak.checkpoint.contents import View
-from memleak.checkpoint.footprint import Counter, footprint_of, reached_bytes
+from memleak.artifacts.checkpoint import limits
+from memleak.artifacts.checkpoint.contents import View
+from memleak.artifacts.checkpoint.footprint import Counter, footprint_of, reached_bytes
 
 SIDE = 1_000_000  # a matrix of four terabytes
 

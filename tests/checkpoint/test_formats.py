@@ -12,7 +12,7 @@ from checkpoint.samples import Holder, Tagged, Wrapper, sliced
 from safetensors.torch import save_file
 
 import memleak
-from memleak.checkpoint import streams
+from memleak.artifacts.checkpoint import streams
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "checkpoints"
 

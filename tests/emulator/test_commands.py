@@ -10,7 +10,7 @@ import torch
 from support import WORKLOADS, memleak, needs_emulator, only_finding, run, write
 
 from memleak import UsageError
-from memleak.emulator.cards import CARDS, parse_card
+from memleak.devices.cards import CARDS, parse_card
 from memleak.emulator.choice import chosen_emulation
 from memleak.emulator.launch import Emulation
 from memleak.native.cache import cache_folder

@@ -3,8 +3,8 @@ from dataclasses import replace
 from render import samples
 from render.samples import MIB, growth, healthy, leaking, series
 
+from memleak.model.results import Finding
 from memleak.render.charts import bar_charts, step_charts, variants_of
-from memleak.results import Finding
 
 
 def charts_of(*results):

@@ -3,9 +3,9 @@ from markdown_it import MarkdownIt
 from render import samples
 from render.samples import healthy, leaking, report
 
+from memleak.model.results import Table
 from memleak.render import markdown
 from memleak.render.wording import printable
-from memleak.results import Table
 
 
 def tokens_of(*results):

@@ -9,7 +9,7 @@ from render.browser import CHROMIUM
 from render.samples import healthy, leaking, report
 
 from memleak.cli import main
-from memleak.documents import dump_report
+from memleak.model.documents import dump_report
 from memleak.render import html, junit, markdown
 
 

@@ -11,8 +11,8 @@ from render import samples
 from render.samples import MIB, healthy, leaking, report, series
 from rich.cells import cell_len
 
+from memleak.model.results import Result, Site
 from memleak.render import terminal
-from memleak.results import Result, Site
 
 
 class Terminal(io.StringIO):

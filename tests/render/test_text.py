@@ -4,11 +4,11 @@ import pytest
 from render import samples
 from render.samples import growth, healthy, leaking, series
 
-from memleak.errors import CheckFailed
+from memleak.model.errors import CheckFailed
+from memleak.model.results import Series, Site, Table
 from memleak.render.text import describe
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import metric_change, split_variant
-from memleak.results import Series, Site, Table
 
 
 def test_raise_for_findings_carries_the_whole_diagnosis():

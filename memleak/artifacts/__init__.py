@@ -1,0 +1,1 @@
+"""Checkpoints and CUDA snapshots on disk: reading, measuring and compacting them."""

@@ -1,0 +1,72 @@
+"""Find the same content stored twice, within a checkpoint and across several."""
+
+import dataclasses
+import hashlib
+from collections import defaultdict
+from pathlib import Path
+
+from memleak.artifacts.checkpoint.contents import Contents, Storage
+from memleak.artifacts.checkpoint.formats import opened
+from memleak.artifacts.checkpoint.limits import printable
+from memleak.artifacts.checkpoint.streams import read_chunks
+from memleak.model.results import Result, Table
+from memleak.model.units import format_bytes
+
+SMALLEST_BYTES = 64  # below this, counters and scalars are equal by chance
+ROWS_SHOWN = 20
+
+
+def _digest(storage: Storage) -> bytes:
+    digest = hashlib.sha256()
+    with opened(storage.path) as window:
+        for chunk in read_chunks(storage.open(window.file), 0, storage.nbytes):
+            digest.update(chunk)
+    return digest.digest()
+
+
+class DuplicateFinder:
+    """Remembers the storages of each checkpoint it is shown. One with a unique size is never read."""
+
+    def __init__(self) -> None:
+        self._unhashed: dict[int, Storage] = {}
+        self._hashed: dict[int, dict[bytes, Storage]] = defaultdict(dict)
+
+    def annotate(self, result: Result, contents: Contents) -> Result:
+        """Add what repeats earlier content. It is no finding, since equal content can be legitimate."""
+        pairs = [(storage, first) for storage in contents.storages if (first := self._original(storage))]
+        total = sum(storage.nbytes for storage, _ in pairs)
+        result = dataclasses.replace(result, metrics=result.metrics | {"duplicate_bytes": total})
+        if not pairs:
+            return result
+        pairs.sort(key=lambda pair: -pair[0].nbytes)
+        home = Path(result.name)
+        rows: list[list[str | int]] = [
+            [_label(storage, home), _label(first, home), storage.nbytes]
+            for storage, first in pairs[:ROWS_SHOWN]
+        ]
+        if rest := pairs[ROWS_SHOWN:]:
+            rows.append([f"({len(rest):,} more)", "", sum(storage.nbytes for storage, _ in rest)])
+        note = (
+            f"{format_bytes(total)} repeats content that is already stored. Cloning or casting each entry "
+            "breaks ties; frozen weights and fresh optimizer state are equal for good reason."
+        )
+        table = Table("Content stored twice", ["key", "same_as", "duplicate_bytes"], rows)
+        return dataclasses.replace(result, notes=[*result.notes, note], tables=[*result.tables, table])
+
+    def _original(self, storage: Storage) -> Storage | None:
+        size = storage.nbytes
+        if size < SMALLEST_BYTES:
+            return None
+        if size not in self._hashed and self._unhashed.setdefault(size, storage) is storage:
+            return None
+        known = self._hashed[size]
+        if waiting := self._unhashed.pop(size, None):
+            known[_digest(waiting)] = waiting
+        first = known.setdefault(_digest(storage), storage)
+        return None if first is storage else first
+
+
+def _label(storage: Storage, home: Path) -> str:
+    if storage.path == home:
+        return storage.key
+    return f"{storage.key} in {printable(storage.path.name if storage.path.parent == home else storage.path)}"

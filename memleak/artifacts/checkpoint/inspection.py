@@ -1,0 +1,100 @@
+"""Inspect checkpoints without loading them: the one entry for the command, the runner and the markers."""
+
+import contextlib
+import dataclasses
+import gc
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from memleak.artifacts.checkpoint.bloat import judge
+from memleak.artifacts.checkpoint.discovery import Checkpoint, checkpoints_at, checkpoints_below
+from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
+from memleak.artifacts.checkpoint.limits import reading
+from memleak.model.errors import UsageError
+from memleak.model.results import Result
+from memleak.settings import Settings, load_settings
+
+
+def inspect_checkpoint(
+    path: str | os.PathLike[str],
+    *,
+    max_waste_share: str | None = None,
+    max_waste_bytes: int | str | None = None,
+    duplicates: bool = False,
+) -> Result:
+    """Measure the bloat in a checkpoint file or folder, without loading it or running its code.
+
+    It fails when the waste is over both `max_waste_share` (such as "10%") and `max_waste_bytes` (such as
+    "64KiB"), which default to `[tool.memleak]`. `duplicates` also hashes the data. Several checkpoints
+    in one folder are judged one by one and added up. Unreadable input raises `UsageError`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"inspect_checkpoint takes the path of a saved checkpoint, not a {type(path).__name__}."
+        )
+    settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
+    finder = DuplicateFinder() if duplicates else None
+    results = [_inspect(checkpoint, settings, finder) for checkpoint in checkpoints_at(Path(path))]
+    return results[0] if len(results) == 1 else _added_up(os.fspath(path), results)
+
+
+def inspect_folder(folder: Path, settings: Settings) -> list[Result]:
+    """Return a result for each checkpoint below the folder. An unreadable one gives an error result."""
+    return inspect_each(checkpoints_below(folder), settings)
+
+
+def inspect_each(
+    checkpoints: Iterable[Checkpoint], settings: Settings, finder: DuplicateFinder | None = None
+) -> list[Result]:
+    results = []
+    for checkpoint in checkpoints:
+        try:
+            results.append(_inspect(checkpoint, settings, finder))
+        except UsageError as error:
+            results.append(unreadable_result(checkpoint.path, error))
+    return results
+
+
+def unreadable_result(path: Path, error: UsageError) -> Result:
+    return Result(name=str(path), verdict="error", bad_input=True, reason=str(error))
+
+
+def _inspect(checkpoint: Checkpoint, settings: Settings, finder: DuplicateFinder | None) -> Result:
+    with reading(checkpoint.path), _collector_paused():
+        contents = checkpoint.read()
+        result = judge(checkpoint.path, contents, settings)
+    return finder.annotate(result, contents) if finder else result
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Scanning the growing tree of objects again and again would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _added_up(name: str, results: list[Result]) -> Result:
+    ok = all(result.ok for result in results)
+    return Result(
+        name=name,
+        verdict="pass" if ok else "fail",
+        ok=ok,
+        metrics={metric: sum(result.metrics[metric] for result in results) for metric in results[0].metrics},
+        findings=[
+            dataclasses.replace(finding, message=f"{result.name}: {finding.message}")
+            for result in results
+            for finding in result.findings
+        ],
+        notes=[f"{result.name}: {note}" for result in results for note in result.notes],
+        tables=[
+            dataclasses.replace(table, title=f"{result.name}: {table.title}")
+            for result in results
+            for table in result.tables
+        ],
+    )

@@ -1,0 +1,47 @@
+"""How large a file's description of itself may be. Tensor data has no limit, since it is never read."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from memleak.model.errors import UsageError
+
+# A tensor takes about 130 bytes and 32 instructions of pickle, and the largest models have 200,000.
+MAX_TENSORS = 1_000_000
+MAX_PICKLE_BYTES = 256 * 2**20
+MAX_INSTRUCTIONS = 50_000_000
+# A longer pickle can only be within the limit if it is nearly all arrays, which shows much sooner.
+MAX_INSTRUCTIONS_AMONG_ARRAYS = 5_000_000
+MAX_INFLATION = 100  # of a compressed pickle over 1 MiB; real ones shrink about eightfold
+MAX_STACK = 4_000_000
+MAX_NESTING = 1000  # Python's own pickler gives up at about half of this
+MAX_DIMENSIONS = 64
+MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
+MAX_OVERLAP_STEPS = 5_000_000
+
+
+class Unreadable(UsageError):
+    """A file is damaged or beyond a limit. The message is a clause, to follow the file's name."""
+
+
+def require_tensor_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise Unreadable(f"it is over the limit of {MAX_TENSORS:,} tensors")
+
+
+def printable(text: object, width: int = 200) -> str:
+    """Make text from a file safe to show on one line."""
+    shown = str(text)
+    if len(shown) > width:
+        shown = f"{shown[: width // 2]}...{shown[3 - width // 2 :]}"
+    return shown if shown.isprintable() else "".join(c if c.isprintable() else "?" for c in shown)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn what goes wrong in the block into a one-line `UsageError` that names the file."""
+    try:
+        yield
+    except (Unreadable, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise UsageError(printable(f"Cannot read {path}: {cause}.", 2000)) from None

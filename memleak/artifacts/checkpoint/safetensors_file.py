@@ -1,0 +1,103 @@
+"""The safetensors format: a length, a JSON header, then the data.
+
+The safetensors library is not used, since it hides the offsets and wants a framework imported.
+"""
+
+import itertools
+import json
+import math
+import operator
+import re
+from typing import Any
+
+from memleak.artifacts.checkpoint import limits
+from memleak.artifacts.checkpoint.contents import Contents, SavedTensor, Storage, View
+from memleak.artifacts.checkpoint.limits import Unreadable, printable
+from memleak.artifacts.checkpoint.streams import Window
+from memleak.artifacts.checkpoint.tensors import is_count
+
+LENGTH_BYTES = 8
+METADATA_KEY = "__metadata__"
+_DTYPE = re.compile(r"(BF|F|I|U|C)([1-9]\d{0,2})(_\w{1,16})?")
+_FAMILIES = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint", "C": "complex"}
+
+
+def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise Unreadable(f"its {what} is over the limit of nesting") from None
+    except ValueError as error:
+        raise Unreadable(f"its {what} is not valid JSON ({printable(error)})") from None
+    if type(value) is not dict:
+        raise Unreadable(f"its {what} is not a JSON object")
+    return value
+
+
+def read_header(window: Window) -> tuple[dict[str, Any], int]:
+    """Return the header, and where the data starts."""
+    length = int.from_bytes(window.read_at(0, LENGTH_BYTES), "little")
+    if length > limits.MAX_HEADER_BYTES:
+        raise Unreadable(f"its safetensors header is over the limit of {limits.MAX_HEADER_BYTES:,} bytes")
+    header = parse_json_object(window.part(LENGTH_BYTES, length).read(), "safetensors header")
+    limits.require_tensor_count(len(header) - 1)
+    return header, LENGTH_BYTES + length
+
+
+def read_safetensors(window: Window) -> Contents:
+    header, data_start = read_header(window)
+    storages = [
+        _storage(name, entry, window, data_start) for name, entry in header.items() if name != METADATA_KEY
+    ]
+    contents = Contents("safetensors", window.length, storages)
+    position, unused = window.start + data_start, []
+    filled = sorted((storage for storage in storages if storage.nbytes), key=lambda storage: storage.start)
+    for storage in [*filled, Storage("end", "uint8", 1, 0, start=window.start + window.length)]:
+        if storage.start < position:
+            raise Unreadable(f"tensor {storage.key} overlaps the one before it")
+        if storage.start > position:
+            unused.append(
+                Storage(f"at byte {position}", "uint8", 1, storage.start - position, start=position)
+            )
+        position = storage.start + storage.nbytes
+    if unused:
+        storages += unused
+        contents.notes.append("Some bytes belong to no tensor, so the safetensors library will refuse it.")
+    return contents
+
+
+def _storage(name: str, entry: Any, window: Window, data_start: int) -> Storage:
+    key = printable(name)
+    fields = entry if type(entry) is dict else {}
+    code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
+    if not (
+        type(code) is str
+        and type(shape) is list
+        and type(offsets) is list
+        and len(shape) <= limits.MAX_DIMENSIONS
+        and len(offsets) == 2
+        and all(map(is_count, shape + offsets))
+    ):
+        raise Unreadable(f"the description of tensor {key} is damaged")
+    dtype, bits = _dtype(code, key)
+    nbytes, needed = offsets[1] - offsets[0], -(-math.prod(shape) * bits // 8)
+    if nbytes != needed:
+        raise Unreadable(f"tensor {key} needs {needed:,} bytes and its storage has {nbytes:,}")
+    start = window.part(data_start + offsets[0], nbytes).start
+    storage = Storage(name, dtype, max(bits // 8, 1), nbytes, start=start)
+    if bits % 8:
+        storage.held_by = key
+    else:
+        strides = tuple(itertools.accumulate(reversed(shape), operator.mul, initial=1))[-2::-1]
+        storage.tensors.append(SavedTensor(key, dtype, View(0, tuple(shape), strides, storage.itemsize)))
+    return storage
+
+
+def _dtype(code: str, key: str) -> tuple[str, int]:
+    """Return torch's name for the dtype, and its bits."""
+    if code == "BOOL":
+        return "bool", 8
+    match = _DTYPE.fullmatch(code)
+    if match is None:
+        raise Unreadable(f"tensor {key} has the unknown dtype {printable(code)}")
+    return f"{_FAMILIES[match[1]]}{match[2]}{(match[3] or '').lower()}", int(match[2])

@@ -1,0 +1,96 @@
+"""torch's zip format, which `torch.save` and `torch.jit.save` both write."""
+
+import struct
+import zipfile
+from dataclasses import dataclass
+
+from memleak.artifacts.checkpoint import limits
+from memleak.artifacts.checkpoint.contents import Contents, Storage
+from memleak.artifacts.checkpoint.limits import Unreadable, printable
+from memleak.artifacts.checkpoint.streams import Window, open_record
+from memleak.artifacts.checkpoint.tensors import find_tensors
+from memleak.artifacts.checkpoint.unpickler import Pickle, load_inert
+
+_DEFLATE_RATIO = 1032  # the most that the method can achieve
+
+
+@dataclass
+class Archive:
+    contents: Contents
+    records: list[zipfile.ZipInfo]
+    pickles: dict[str, Pickle]  # by record name
+
+
+def read_zip(window: Window, *, locate: bool = False) -> Archive:
+    records = _list_records(window)
+    prefix = _find_prefix(records)
+    is_script = f"{prefix}constants.pkl" in records
+    archive = Archive(Contents("TorchScript" if is_script else "torch zip", window.length), [], {})
+    archive.records = list(records.values())
+    for part in ("data", "constants") if is_script else ("data",):
+        record = records[f"{prefix}{part}.pkl"]
+        require_sound(record, window)
+        if record.file_size > max(2**20, limits.MAX_INFLATION * record.compress_size):
+            raise Unreadable(f"its pickle is over the limit of {limits.MAX_INFLATION}-fold compression")
+        most = limits.MAX_INSTRUCTIONS_AMONG_ARRAYS if record.file_size > limits.MAX_PICKLE_BYTES else None
+        pickle = load_inert(open_record(window, record), locate=locate, max_instructions=most)
+        archive.pickles[record.filename] = pickle
+        found = Contents(part, pickle_bytes=record.file_size)
+        found.storages = _place(find_tensors(pickle, found), records, f"{prefix}{part}/", window)
+        if part == "constants":
+            found.rekey(part)
+        archive.contents.add(found)
+    return archive
+
+
+def _list_records(window: Window) -> dict[str, zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(window) as archive:
+            records = archive.infolist()
+    except Unreadable:
+        raise
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError, struct.error) as error:
+        if b"PK\x05\x06" not in window.read_at(max(window.length - 2**16, 0), 2**16)[:-18]:
+            raise Unreadable("it is truncated: the zip directory at its end is missing") from None
+        raise Unreadable(f"its zip directory is damaged ({printable(error)})") from None
+    limits.require_tensor_count(len(records) - 16)  # a few records are not storages
+    return {record.filename: record for record in records if not record.filename.endswith("/")}
+
+
+def _find_prefix(records: dict[str, zipfile.ZipInfo]) -> str:
+    for name in records:
+        if name.endswith("/data.pkl") and name.count("/") == 1:
+            return name.removesuffix("data.pkl")
+    raise Unreadable("it is a zip archive without a data.pkl, so torch.save did not write it")
+
+
+def require_sound(record: zipfile.ZipInfo, window: Window) -> None:
+    if record.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or record.flag_bits & 1:
+        raise Unreadable(f"record {printable(record.filename)} is encrypted or oddly compressed")
+    if record.compress_type == zipfile.ZIP_DEFLATED:
+        is_sized = record.file_size <= _DEFLATE_RATIO * record.compress_size
+    else:
+        is_sized = record.file_size == record.compress_size
+    if not is_sized or not 0 <= record.header_offset <= window.length - record.compress_size:
+        raise Unreadable(f"it is truncated or damaged: record {printable(record.filename)} lies outside it")
+
+
+def _place(
+    storages: dict[str, Storage], records: dict[str, zipfile.ZipInfo], folder: str, window: Window
+) -> list[Storage]:
+    for name, record in records.items():
+        if not name.startswith(folder):
+            continue
+        require_sound(record, window)
+        key = name.removeprefix(folder)
+        storage = storages.get(key) or storages.setdefault(key, Storage(key, "uint8", 1, 0))
+        if record.file_size < storage.nbytes:
+            raise Unreadable(
+                f"the storage of {storage.key} needs {storage.nbytes:,} bytes "
+                f"and its record has {record.file_size:,}"
+            )
+        storage.nbytes, storage.record, storage.start = record.file_size, record, window.start
+    for storage in storages.values():
+        if storage.record is None:
+            raise Unreadable(f"record {printable(folder + storage.name)}, with {storage.key}, is missing")
+    return list(storages.values())

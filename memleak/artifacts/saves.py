@@ -1,0 +1,56 @@
+"""Follows the size of the checkpoints that a workload saves, from save to save."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from memleak.artifacts.checkpoint.formats import format_of
+from memleak.model.errors import UsageError
+
+_MAX_FAMILIES = 16
+
+
+class SaveWatcher:
+    """Files whose paths differ only in their numbers are saves of one checkpoint."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sizes: dict[str, int] = {}
+        self._newest = 0
+        self._written_then: set[tuple[str, int]] = set()
+
+    def read(self) -> dict[str, int]:
+        """Return the size of the latest save of each checkpoint."""
+        fresh: dict[str, int] = {}
+        files = self._files()
+        for modified, path, size in sorted(files, key=lambda file: -file[2]):
+            # File times are coarse, so a file of the same time can still be new.
+            is_new = modified > self._newest or (
+                modified == self._newest and (path, size) not in self._written_then
+            )
+            family = re.sub(r"\d+(\.\d+)?", "#", os.path.relpath(path, self._folder)) if is_new else None
+            if family and family not in fresh and _is_checkpoint(path):
+                fresh[family] = size
+        self._newest = max((modified for modified, _, _ in files), default=0)
+        self._written_then = {(path, size) for modified, path, size in files if modified == self._newest}
+        for family, size in fresh.items():
+            if family in self._sizes or len(self._sizes) < _MAX_FAMILIES:
+                self._sizes[family] = size
+        return self._sizes
+
+    def _files(self) -> list[tuple[int, str, int]]:
+        files = []
+        for parent, _, names in os.walk(self._folder):
+            for name in names:
+                with contextlib.suppress(OSError):  # removed in the meantime
+                    status = os.stat(path := os.path.join(parent, name))
+                    files.append((status.st_mtime_ns, path, status.st_size))
+        return files
+
+
+def _is_checkpoint(path: str) -> bool:
+    try:
+        return format_of(Path(path)) in ("zip", "legacy", "safetensors")
+    except UsageError:
+        return False

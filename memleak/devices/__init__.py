@@ -1,0 +1,1 @@
+"""The kinds of device, each with a probe that counts its tensor bytes."""

@@ -1,0 +1,139 @@
+"""Exact tensor bytes on the CPU, from the counting allocator."""
+
+import ctypes
+from abc import abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memleak.devices.base import Counters, TensorProbe
+from memleak.model.stacks import Block, Stack
+from memleak.native.cache import load_library
+from memleak.native.compiler import BuildError
+from memleak.native.installation import installed_torch
+
+_SOURCE = Path(__file__).with_name("counting_allocator.cpp")
+_TRIAL_BYTES = 1237
+
+
+class HostTensorProbe(TensorProbe):
+    """The CPU's probe, whichever way it counts."""
+
+    device = "cpu"
+
+    @abstractmethod
+    def adopt(self, storage: torch.UntypedStorage) -> None:
+        """Count a storage that is older than the probe. Unseen, its replacement would look like growth."""
+
+    @abstractmethod
+    def disown(self, storage: torch.UntypedStorage) -> None:
+        """Stop counting a storage that stands in for another device's memory."""
+
+
+class CountingProbe(HostTensorProbe):
+    name = "counting-allocator"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._library = library = load_library(_SOURCE, lambda: [*installed_torch().flags("c10"), "-ldl"])
+        number, pointer = ctypes.c_int64, ctypes.c_void_p
+        for name, arguments in {
+            "install": [],
+            "uninstall": [],
+            "is_installed": [],
+            "freed_here": [],
+            "adopt": [pointer],
+            "disown": [pointer],
+            "set_tracing": [number],
+            "blocks": [pointer, number],
+            "bytes_by_stack": [pointer, number],
+            "bytes_at_peak": [pointer, number],
+            "stack": [pointer, number, number],
+        }.items():
+            function = getattr(library, f"memleak_{name}")
+            function.argtypes, function.restype = arguments, number
+        if not library.memleak_install():
+            raise BuildError("another CPU allocator has taken torch's place")
+        library.memleak_reader.restype = ctypes.py_object
+        self._read_counters: Callable[[bool], Counters] = library.memleak_reader()
+        self._stacks: dict[int, Stack] = {}
+        if not self._counts_exactly():
+            library.memleak_uninstall()
+            raise BuildError(
+                f"it miscounted a trial tensor, so the internals of torch {torch.__version__} differ"
+            )
+
+    def _counts_exactly(self) -> bool:
+        """Try both of torch's ways to its allocator. Other threads do not disturb this thread's frees."""
+        with torch._C._DisableTorchDispatch():
+            for allocate in (
+                lambda: torch.empty(_TRIAL_BYTES, dtype=torch.uint8, device="cpu"),
+                lambda: torch.UntypedStorage(_TRIAL_BYTES, device="cpu"),
+            ):
+                trial, before = allocate(), self.freed_bytes()
+                del trial
+                if self.freed_bytes() - before != _TRIAL_BYTES:
+                    return False
+        return True
+
+    def _take_reading(self, reset_peak: bool) -> Counters:
+        return self._read_counters(reset_peak)
+
+    def host_bytes(self) -> int:
+        live, _, _ = self._read_counters(False)
+        return live
+
+    def freed_bytes(self) -> int:
+        return int(self._library.memleak_freed_here())
+
+    def blind_spot(self) -> str | None:
+        return None if self._library.memleak_is_installed() else "Another CPU allocator replaced memleak's."
+
+    def adopt(self, storage: torch.UntypedStorage) -> None:
+        self._library.memleak_adopt(storage._cdata)
+
+    def disown(self, storage: torch.UntypedStorage) -> None:
+        self._library.memleak_disown(storage.data_ptr())
+
+    def _set_tracing(self, on: bool) -> None:
+        self._library.memleak_set_tracing(on)
+        self._stacks = {}
+
+    def blocks(self) -> list[Block]:
+        numbers = _fetch(self._library.memleak_blocks)
+        rows = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+        return [Block(address, size, self._stack(stack)) for address, size, stack in rows]
+
+    def bytes_by_stack(self) -> dict[Stack, int]:
+        return self._by_stack(_fetch(self._library.memleak_bytes_by_stack))
+
+    def bytes_at_peak(self) -> dict[Stack, int]:
+        return self._by_stack(_fetch(self._library.memleak_bytes_at_peak))
+
+    def _by_stack(self, sizes: list[int]) -> dict[Stack, int]:
+        totals: dict[Stack, int] = {}
+        for number, size in enumerate(sizes):
+            if number and size:  # code that is compiled again gives equal stacks under new numbers
+                stack = self._stack(number)
+                totals[stack] = totals.get(stack, 0) + size
+        return totals
+
+    def _stack(self, number: int) -> Stack:
+        if number not in self._stacks:
+            numbers = _fetch(self._library.memleak_stack, number)
+            codes = [ctypes.cast(address, ctypes.py_object).value for address in numbers[::2]]
+            rows = zip(codes, numbers[1::2], strict=True)
+            self._stacks[number] = tuple((code.co_filename, line, code.co_name) for code, line in rows)
+        return self._stacks[number]
+
+
+def _fetch(function: Any, *arguments: int) -> list[int]:
+    room = 512  # powers of two only: ctypes keeps a class for every array length
+    while True:
+        buffer = (ctypes.c_int64 * room)()
+        count = function(buffer, room, *arguments)
+        if count <= room:
+            return list(buffer[:count])
+        room = 1 << count.bit_length()

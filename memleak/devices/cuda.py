@@ -1,0 +1,248 @@
+"""Tensor bytes on a GPU, from the caching allocator. Reading them needs no synchronisation."""
+
+import functools
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memleak.devices.base import Counters, TensorProbe
+from memleak.devices.cuda_events import AllocatorEvents
+from memleak.devices.cuda_history import history, is_native, take_snapshot
+from memleak.devices.cuda_snapshot import Snapshot
+from memleak.devices.nvml import DriverMemory
+from memleak.model.files import replacing
+from memleak.model.stacks import Block, Stack
+from memleak.native.compiler import BuildError
+
+_C: Any = torch._C
+_events: AllocatorEvents | None = None
+_why_no_events: str | None = None
+
+
+@functools.cache
+def follow_cuda() -> None:
+    """Follow the allocator from the moment that CUDA starts, without starting it."""
+    if torch.backends.cuda.is_built():
+        torch.cuda._lazy_call(_attach)
+
+
+def _attach() -> None:
+    global _events, _why_no_events
+    try:
+        _events = AllocatorEvents() if is_native() else None
+    except BuildError as error:
+        _why_no_events = str(error)
+    except Exception as error:  # it would be raised into the program, from its first use of CUDA
+        _why_no_events = f"the internals of torch {torch.__version__} differ ({error!r})"
+    history.start_if_wanted()
+
+
+def _current(stats: dict[str, Any], name: str, field: str = "current") -> int:
+    return int(stats[name]["all"][field]) if name in stats else 0
+
+
+class CudaProbe(TensorProbe):
+    name = "cuda"
+    tracing_grows_heap = True
+    BLIND = "CUDA's caching allocator is switched off, so allocations bypass its counters."
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.device = f"cuda:{index}"
+        self._driver: DriverMemory | None = None
+        self._refusal: str | None = None
+        self._backend: str | None = None
+        self._peak_traced_since = 0
+        self._backward_stacks: dict[int, Stack] = {}
+        follow_cuda()
+
+    @property
+    def keeps_own_peak(self) -> bool:
+        return _events is not None
+
+    def _stats(self) -> dict[str, Any]:
+        """Empty until CUDA is initialised, in a forked child, and under a pluggable allocator."""
+        if self._refusal:
+            return {}
+        try:
+            stats: dict[str, Any] = torch.cuda.memory_stats_as_nested_dict(self.index)
+        except RuntimeError as error:
+            self._refusal = str(error).partition("\n")[0]
+            return {}
+        if stats and self._backend is None:
+            self._backend = torch.cuda.get_allocator_backend()
+            if self._backend != "native":
+                self.caveat = (
+                    f"The {self._backend} allocator reports only allocated and reserved bytes, "
+                    "so block counts, fragmentation and allocation sites were not measured, "
+                    "and workspaces count as tensors."
+                )
+            elif _why_no_events:
+                self.caveat = (
+                    f"Only the statistics of {self.device} were read, because {_why_no_events}. "
+                    "Workspaces, and freed blocks that another stream still uses, count as tensors."
+                )
+        return stats
+
+    def _take_reading(self, reset_peak: bool) -> Counters:
+        if _is_caching_off():
+            self.blind_readings += 1
+        if _events:
+            return _events.totals(self.index, reset_peak)[:3]
+        stats = self._stats()
+        # Requested bytes are free of rounding and unsplit remainders, so they equal those on the CPU.
+        counter = "requested_bytes" if self._backend == "native" else "allocated_bytes"
+        if reset_peak and stats:
+            torch.cuda.reset_peak_memory_stats(self.index)
+        return _current(stats, counter), _current(stats, counter, "peak"), _current(stats, "allocation")
+
+    def allocations(self) -> int | None:
+        if _events:
+            return _events.totals(self.index).allocations
+        stats = self._stats()
+        return None if stats and self._backend != "native" else _current(stats, "allocation", "allocated")
+
+    def freed_bytes(self) -> int:
+        if _events:
+            return _events.totals(self.index).freed
+        stats = self._stats()
+        if self._backend == "native":
+            return _current(stats, "requested_bytes", "freed")
+        return -_current(stats, "allocated_bytes")
+
+    def other_counters(self) -> dict[str, int]:
+        stats = self._stats()
+        reserved = _current(stats, "reserved_bytes")
+        counters = {"allocated": _current(stats, "allocated_bytes"), "reserved": reserved} if stats else {}
+        if _events and stats:
+            _events.update_workspace_sizes()
+            counters["workspace"] = _events.totals(self.index).workspace
+        if stats and self._backend == "native":
+            counters |= {
+                "active": _current(stats, "active_bytes"),
+                "inactive_split": _current(stats, "inactive_split_bytes"),
+                "retries": int(stats["num_alloc_retries"]),
+                "ooms": int(stats["num_ooms"]),
+            }
+        if self.is_in_use():
+            if self._driver is None:
+                self._driver = DriverMemory(
+                    getattr(torch.cuda.get_device_properties(self.index), "uuid", None)
+                )
+            counters |= self._driver.outside_allocator(reserved)
+        return counters
+
+    def other_metrics(self) -> dict[str, int]:
+        stats = self._stats()
+        names = ["allocated_bytes", "reserved_bytes"]
+        if self._backend == "native":
+            names.append("inactive_split_bytes")
+        metrics = {name: _current(stats, name) for name in names if stats}
+        if _events and stats:
+            metrics["workspace_bytes"] = _events.totals(self.index).most_workspace
+        return metrics
+
+    def is_in_use(self) -> bool:
+        if not torch.cuda.is_initialized():
+            return False
+        if _events and not _is_caching_off():
+            totals = _events.totals(self.index)
+            return bool(totals.allocations or totals.blocks or totals.workspace)
+        stats = self._stats()
+        if self._refusal or _is_caching_off():  # the counters cannot tell
+            return bool(_C._cuda_hasPrimaryContext(self.index))
+        return _current(stats, "reserved_bytes", "peak") > 0 or _current(stats, "allocation", "allocated") > 0
+
+    def free_bytes(self) -> int | None:
+        if not self.is_in_use():  # asking would create a context
+            return None
+        stats = self._stats()
+        cached = _current(stats, "reserved_bytes") - _current(stats, "allocated_bytes")
+        return int(torch.cuda.mem_get_info(self.index)[0]) + cached
+
+    def blind_spot(self) -> str | None:
+        if torch.cuda._is_in_bad_fork():
+            return "CUDA cannot be used in a forked child. Start the process with spawn."
+        if not torch.cuda.is_initialized():
+            return f"CUDA was never initialised, so nothing was measured on {self.device}."
+        self._stats()
+        if self._refusal:
+            return f"The allocator of {self.device} keeps no statistics: {self._refusal}"
+        if _is_caching_off():
+            return self.BLIND
+        if not self.is_in_use():
+            return f"The workload never used {self.device}, so nothing was measured there."
+        return None
+
+    @property
+    def gpu(self) -> str | None:
+        return str(torch.cuda.get_device_name(self.index)) if torch.cuda.is_initialized() else None
+
+    def _has_history(self) -> bool:
+        return bool(self._stats()) and self._backend == "native"
+
+    def _set_tracing(self, on: bool) -> None:
+        self._peak_traced_since, self._backward_stacks = 0, {}
+
+    def start_tracing(self) -> None:
+        super().start_tracing()
+        history.acquire()
+
+    def stop_tracing(self) -> None:
+        history.release()
+        super().stop_tracing()
+
+    def _snapshot(self) -> Snapshot:
+        if not self._has_history():
+            return Snapshot({"segments": []})
+        data = take_snapshot()
+        return Snapshot(
+            _events.without_workspaces(data, self.index) if _events else data, self._backward_stacks
+        )
+
+    def blocks(self) -> list[Block]:
+        return self._snapshot().live_blocks(self.index)
+
+    def bytes_at_peak(self) -> dict[Stack, int]:
+        snapshot = self._snapshot()
+        since, self._peak_traced_since = self._peak_traced_since, snapshot.latest_time(self.index)
+        totals = snapshot.bytes_at_peak(self.index, since)
+        self._backward_stacks = snapshot.backward_stacks(self.index)  # only the history has them
+        return totals
+
+    def save_snapshot(self, path: Path) -> bool:
+        """Write what PyTorch's memory viewer opens. Return whether the allocator had one to give."""
+        if self._has_history():
+            with replacing(path) as temporary:
+                temporary.write_bytes(pickle.dumps(take_snapshot()))
+        return self._has_history()
+
+
+def _is_caching_off() -> bool:
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
+        return True
+    # Older versions of torch let only C++ ask.
+    return not (
+        _events.is_caching()
+        if _events
+        else getattr(_C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)()
+    )
+
+
+def pinned_bytes() -> tuple[int, int] | None:
+    """Return the pinned host memory that is in use and that torch holds, where this torch reports them."""
+    read = getattr(torch.cuda, "host_memory_stats_as_nested_dict", None)
+    stats = read() if read else {}
+    names = (
+        ("active_bytes", "allocated_bytes")
+        if "active_bytes" in stats
+        else ("allocated_bytes", "reserved_bytes")
+    )
+    if not all(name in stats for name in names):
+        return None
+    used, held = (int(stats[name]["current"]) for name in names)
+    return min(used, held), held  # from torch 2.8 to 2.11, the first misses frees

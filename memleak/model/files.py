@@ -1,0 +1,78 @@
+"""Reading text as editors save it, and writing files whole or not at all."""
+
+import codecs
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from memleak.model.errors import UsageError
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, or UTF-16 with a byte order mark, with any line endings."""
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"Cannot read {path}: byte {error.start} is not UTF-8 text.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_stream(path: Path) -> bool:
+    """Pipes and devices such as /dev/stdout must be written through, never replaced."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def _sibling(path: Path) -> Path:
+    return path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def require_writable(path: Path) -> None:
+    """Refuse an output path before any work is spent on it. Missing folders are created."""
+    if path.is_dir():
+        raise UsageError(f"Cannot write {path}: it is a folder.")
+    if _is_stream(path):
+        return
+    try:
+        trial = _sibling(path.resolve())
+        trial.parent.mkdir(parents=True, exist_ok=True)
+        trial.touch()
+        trial.unlink()
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"Cannot write {path}: {cause}.") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path that replaces `path` only if the block ends well."""
+    target = path.resolve()
+    temporary = _sibling(target)
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 atomically."""
+    data = text.encode("utf-8", "backslashreplace")
+    try:
+        if _is_stream(path):
+            path.write_bytes(data)
+            return
+        with replacing(path) as temporary:
+            temporary.write_bytes(data)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

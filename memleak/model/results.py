@@ -1,0 +1,128 @@
+"""What a run produces: plain frozen data, whose field names are those of the JSON form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from memleak.model.errors import CheckFailed
+
+SCHEMA = 1
+
+Verdict = Literal["pass", "fail", "inconclusive", "error", "skipped"]
+Kind = Literal["growth", "cycle", "limit", "checkpoint_bloat", "fragmentation", "regression"]
+Resource = Literal["tensor", "graph", "python", "native", "fd", "thread", "process", "checkpoint"]
+Values = Literal["exact", "partial", "unknown-read"]
+KINDS: tuple[str, ...] = get_args(Kind)
+RESOURCES: tuple[str, ...] = get_args(Resource)
+COUNTED_RESOURCES = ("fd", "thread", "process")  # the others are measured in bytes
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of the user's code, and how much of the growth or the peak it allocated."""
+
+    file: str
+    line: int
+    bytes: int  # a count for descriptors, threads and processes
+    function: str = ""
+    source: str = ""
+    via: str = ""  # the library frame below it that made the allocation, if any
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason why a result fails."""
+
+    kind: Kind
+    message: str
+    resource: Resource | None = None
+    device: str | None = None
+    per_step: float | None = None
+    sites: list[Site] = field(default_factory=list)
+    retainers: list[str] = field(default_factory=list)
+    hint: str | None = None
+    steps_until_full: int | None = None
+    metric: str | None = None
+    value: float | None = None
+    limit: float | None = None
+
+    def matches(self, expectation: str) -> bool:
+        """Say whether this is what `growth`, `growth:tensor` or `limit:peak_bytes` asks for."""
+        kind, _, detail = expectation.partition(":")
+        return kind == self.kind and detail in ("", self.metric, self.resource)
+
+
+@dataclass(frozen=True)
+class Series:
+    """Samples of one counter. Measured steps count from 1, so warm-up steps are 0 and below."""
+
+    name: str  # tensor, blocks, collected, reserved, python, native, shared, rss, fd, thread, ...
+    device: str  # "host" for counters of the process
+    unit: Literal["bytes", "count"]
+    steps: list[int]
+    values: list[int]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Supporting detail, such as a checkpoint's bytes by key. Columns named `*_bytes` hold sizes."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str | int]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one workload, rank, test or checkpoint, with its evidence."""
+
+    name: str
+    verdict: Verdict
+    expected: list[str] = field(default_factory=list)
+    ok: bool = False
+    device: str | None = None
+    rank: int | None = None
+    steps: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    reason: str | None = None  # why there is no verdict, or why the run ended early
+    traceback: str | None = None
+    bad_input: bool = False  # the error is in what was asked for, which exits 2
+    warmup: int = 0
+    probe: str | None = None  # what counted the tensor bytes: counting-allocator, python, sim or cuda
+    threads: int | None = None
+    cpu_capability: str | None = None
+    counted: str | None = None  # what `watch` took for a step
+    baseline: dict[str, float] = field(default_factory=dict)  # the metrics it was compared with
+    tables: list[Table] = field(default_factory=list, repr=False)
+    series: list[Series] = field(default_factory=list, repr=False)  # the judged device's tensor bytes first
+    emulated: bool = False
+    gpu: str | None = None  # an emulated card as --gpu names it, or a real one as CUDA does
+    values: Values | None = "exact"  # None when an emulated process ended before it could tell
+
+    def raise_for_findings(self) -> None:
+        """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""
+        if self.verdict != "pass":
+            from memleak.render.text import describe
+
+            __tracebackhide__ = True
+            raise CheckFailed(describe(self))
+
+
+@dataclass(frozen=True)
+class Report:
+    """The results of one command, and where they were measured."""
+
+    environment: dict[str, str]
+    results: list[Result]
+
+
+def exit_code(results: Sequence[Result]) -> int:
+    """Return the exit code that the results add up to, in the order of precedence 2, 1, 3, 0."""
+    judged = [result for result in results if result.verdict != "skipped"]
+    if any(result.bad_input for result in judged):
+        return 2
+    if any(not result.ok and result.verdict in ("pass", "fail") for result in judged):
+        return 1
+    return 0 if judged and all(result.ok for result in judged) else 3

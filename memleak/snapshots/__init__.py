@@ -1,1 +1,0 @@
-"""CUDA allocator snapshots, live or saved. Nothing here imports torch."""
