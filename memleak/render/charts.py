@@ -152,17 +152,11 @@ def _metric_bars(variants: Sequence[Variant], metric: str) -> BarChart:
         if metric in result.baseline:
             rows.append((f"{variant.label}, baseline", "var(--faint)", result.baseline[metric], None))
     full = max((n for row in rows for n in row[2:] if n is not None and math.isfinite(n)), default=0)
-    bars = [
-        Bar(label, metric_value(metric, value), [(colour, _percent(value, full))])
-        if limit is None
-        else Bar(
-            label,
-            f"{metric_value(metric, value)}, limit {metric_value(metric, limit)}",
-            [(colour, _percent(value, full))],
-            _percent(limit, full),
-        )
-        for label, colour, value, limit in rows
-    ]
+    bars = []
+    for label, colour, value, limit in rows:
+        caption = ", limit ".join(metric_value(metric, n) for n in (value, limit) if n is not None)
+        mark = None if limit is None else _percent(limit, full)
+        bars.append(Bar(label, caption, [(colour, _percent(value, full))], mark))
     title = metric_label(metric)
     return BarChart(title.capitalize() if metric.endswith("_bytes") else title, bars, [])
 
@@ -177,14 +171,10 @@ def _checkpoint_bars(variants: Sequence[Variant]) -> BarChart:
             # A compressed file can be smaller than what it stores.
             rows.append((variant.label, used, wasted, max(0, metrics.get("file_bytes", 0) - used - wasted)))
     full = max((sum(row[1:]) for row in rows), default=0)
-    bars = [
-        Bar(
-            label,
-            f"{format_bytes(sizes[0])} used, {format_bytes(sizes[1])} wasted",
-            [(colour, _percent(size, full)) for (colour, _), size in zip(legend, sizes, strict=True)],
-        )
-        for label, *sizes in rows
-    ]
+    bars = []
+    for label, *sizes in rows:
+        segments = [(colour, _percent(size, full)) for (colour, _), size in zip(legend, sizes, strict=True)]
+        bars.append(Bar(label, f"{format_bytes(sizes[0])} used, {format_bytes(sizes[1])} wasted", segments))
     return BarChart("Checkpoint bytes", bars, legend)
 
 
