@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from memleak.model.results import Result, Series
 from memleak.model.units import format_bytes, parse_size
+from memleak.render.axis import Axis
 from memleak.render.trends import faulty_series
 from memleak.render.wording import metric_label, metric_value, printable, split_variant, title_of
 
-# About one point for each pixel of a chart's width.
-_MOST_POINTS = 1000
+# A point takes about 30 bytes, so curves share a budget. None needs more points than a chart has pixels.
+_PAGE_POINTS, _FEWEST_POINTS, _MOST_POINTS = 10_000, 200, 1000
 _SERIES_TITLES = {
     "tensor": "Tensor memory",
     "collected": "Tensor memory held by cycles",
@@ -41,6 +43,7 @@ class Curve:
     colour: str
     steps: list[int]
     values: list[int]
+    strides: list[int]  # steps between the samples on the straight line that ends at each point
     baseline: float | None
 
 
@@ -51,6 +54,15 @@ class Chart:
     scale: float  # bytes in that unit
     from_zero: bool
     curves: list[Curve]
+
+    def axes(self) -> tuple[Axis, Axis]:
+        """The axis of steps, and that of values."""
+        steps = sorted({step for curve in self.curves for step in curve.steps})
+        levels = [n for curve in self.curves for n in (*curve.values, curve.baseline) if n is not None]
+        low, high = min([0, *levels] if self.from_zero else levels), max(levels)
+        x_margin, y_margin = 0 if len(steps) > 1 else 0.5, max((high - low) // 16, 1)
+        y = Axis(high + y_margin, low - y_margin if low else 0)
+        return Axis(steps[0] - x_margin, steps[-1] + x_margin), y
 
 
 @dataclass(frozen=True)
@@ -84,7 +96,7 @@ def variants_of(results: Sequence[Result]) -> list[Variant]:
     return variants
 
 
-def step_charts(variants: Sequence[Variant]) -> list[Chart]:
+def step_charts(variants: Sequence[Variant], share_of_page: float = 1) -> list[Chart]:
     """Chart each series that is at fault in some variant, then the judged device's tensor bytes."""
     at_fault = [(s.name, s.device) for variant in variants for s in faulty_series(variant.result)]
     judged = [(s.name, s.device) for variant in variants for s in variant.result.series[:1]]
@@ -95,41 +107,49 @@ def step_charts(variants: Sequence[Variant]) -> list[Chart]:
             for index, series in enumerate(variant.result.series):
                 if (series.name, series.device) == key and series.steps and series.values:
                     groups.setdefault(key if index else None, []).append((variant, series))
-    faulty_keys = set(at_fault)
-    return [
-        _chart(members, any((series.name, series.device) in faulty_keys for _, series in members))
-        for key, members in groups.items()
-        if key is None or key in faulty_keys
-    ]
+    shown = [members for key, members in groups.items() if key is None or key in at_fault]
+    points = int(_PAGE_POINTS * share_of_page / max(sum(map(len, shown)), 1))
+    return [_chart(group, any((s.name, s.device) in at_fault for _, s in group), points) for group in shown]
 
 
-def _chart(members: list[tuple[Variant, Series]], at_fault: bool) -> Chart:
+def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -> Chart:
     first = members[0][1]
     devices = ", ".join(dict.fromkeys(series.device for _, series in members))
     title = _SERIES_TITLES.get(first.name, first.name) + ("" if devices == "host" else f" on {devices}")
-    highest = max(max(series.values) for _, series in members)
-    unit = format_bytes(highest).split()[1] if first.unit == "bytes" else ""
-    curves = [
-        Curve(variant.label, variant.colour, *_thinned(series), _baseline_level(variant.result, series))
-        for variant, series in members
-    ]
+    low, high = (pick(pick(series.values) for _, series in members) for pick in (min, max))
     # An axis from zero would hide a small leak in a large model, and any other would dramatise noise.
-    return Chart(printable(title), unit, parse_size(f"1{unit}"), not at_fault, curves)
+    fitted = at_fault and high > low
+    # The unit is small enough for the rise to show within a few decimals.
+    size = min(high, 1024 * (high - low)) if fitted else high
+    unit = format_bytes(size).split()[1] if first.unit == "bytes" else ""
+    curves = [_curve(*member, min(max(points, _FEWEST_POINTS), _MOST_POINTS)) for member in members]
+    return Chart(printable(title), unit, parse_size(f"1{unit}"), not fitted, curves)
 
 
-def _thinned(series: Series) -> tuple[list[int], list[int]]:
+def _curve(variant: Variant, series: Series, most_points: int) -> Curve:
+    samples = list(zip(series.steps, series.values, strict=False))
+    if len(corners := _corners(samples)) > most_points:
+        corners = _corners(_thinned(samples, most_points))
+    steps, values, strides = map(list, zip(*corners, strict=True))
+    return Curve(variant.label, variant.colour, steps, values, strides, _baseline(variant.result, series))
+
+
+def _corners(samples: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
+    """The step, value and stride of each sample that is not exactly midway between its neighbours."""
+    moves = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(samples)]
+    turns = zip(samples[1:], pairwise([*moves, (0, 0)]), strict=True)
+    return [(*samples[0], 0), *((*sample, move[0]) for sample, (move, onward) in turns if move != onward)]
+
+
+def _thinned(samples: list[tuple[int, int]], most_points: int) -> list[tuple[int, int]]:
     """Keep the ends, and the lowest and highest of each stretch, so that floors and spikes survive."""
-    count = min(len(series.steps), len(series.values))
-    kept: Sequence[int] = range(count)
-    if count > _MOST_POINTS:
-        length = math.ceil(count / (_MOST_POINTS // 2 - 1))
-        stretches = [kept[start : start + length] for start in range(0, count, length)]
-        extremes = (pick(part, key=series.values.__getitem__) for part in stretches for pick in (min, max))
-        kept = sorted({0, count - 1, *extremes})
-    return [series.steps[index] for index in kept], [series.values[index] for index in kept]
+    length = math.ceil(len(samples) / (most_points // 2 - 1))
+    stretches = [samples[start : start + length] for start in range(0, len(samples), length)]
+    extremes = (pick(part, key=lambda sample: sample[1]) for part in stretches for pick in (min, max))
+    return sorted({samples[0], samples[-1], *extremes})
 
 
-def _baseline_level(result: Result, series: Series) -> float | None:
+def _baseline(result: Result, series: Series) -> float | None:
     """Where the series would end if it held the baseline's resident bytes."""
     change = result.metrics.get("resident_bytes", math.nan) - result.baseline.get("resident_bytes", math.nan)
     return series.values[-1] - change if series is result.series[0] and math.isfinite(change) else None

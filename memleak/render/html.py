@@ -1,6 +1,6 @@
-"""One HTML page that needs no network: the styles, the data and plotly.js are all inside it."""
+"""One HTML page that needs no network: the styles, the charts and their read-out are all inside it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import jinja2
 
@@ -22,7 +22,6 @@ class _Workload:
 def render(report: Report) -> str:
     workloads = _workloads(report.results)
     numbers = {id(v.result): number for number, w in enumerate(workloads, start=1) for v in w.variants}
-    charts = [asdict(chart) for workload in workloads for chart in workload.charts]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("memleak.render", "."),
         autoescape=True,
@@ -38,8 +37,6 @@ def render(report: Report) -> str:
         environment=wording.environment_of(report),
         verdicts=verdict_grids(report.results),
         workloads=workloads,
-        charts=charts,
-        library=_plotly_js() if charts else "",
         number_of=lambda result: numbers[id(result)],
         status_of=wording.status_of,
         details_of=details_of,
@@ -56,11 +53,6 @@ def _workloads(results: list[Result]) -> list[_Workload]:
         names = {wording.printable(result.name) for result in members}
         variants = variants_of(members)
         title = names.pop() if len(names) == 1 else shared_name
-        workloads.append(_Workload(title, variants, step_charts(variants), bar_charts(variants)))
+        charts = step_charts(variants, len(members) / len(results))
+        workloads.append(_Workload(title, variants, charts, bar_charts(variants)))
     return workloads
-
-
-def _plotly_js() -> str:
-    from plotly.offline import get_plotlyjs  # type: ignore[import-untyped, unused-ignore]
-
-    return str(get_plotlyjs())

@@ -1,9 +1,12 @@
+import random
 from dataclasses import replace
 
+import pytest
 from render import samples
 from render.samples import MIB, growth, healthy, leaking, series
 
 from memleak.model.results import Finding
+from memleak.render.axis import Axis
 from memleak.render.charts import bar_charts, step_charts, variants_of
 
 
@@ -41,6 +44,64 @@ def test_a_long_series_is_thinned_without_losing_a_spike():
     (curve,) = charts_of(healthy(series=[long]))[0].curves
     assert len(curve.steps) <= 1000
     assert (curve.steps[0], curve.steps[-1], min(curve.values), max(curve.values)) == (-7, 8000, 1, 9 * MIB)
+
+
+def test_a_long_jagged_series_keeps_its_extremes():
+    jagged = series(steps=8000)
+    jagged.values[::2] = [2 * MIB] * len(jagged.values[::2])
+    jagged.values[4321], jagged.values[77] = 9 * MIB, 1
+    (curve,) = charts_of(healthy(series=[jagged]))[0].curves
+    assert len(curve.steps) <= 1000
+    assert (curve.steps[0], curve.steps[-1], min(curve.values), max(curve.values)) == (-7, 8000, 1, 9 * MIB)
+
+
+@pytest.mark.parametrize(("share", "most"), [(1, 1000), (0.1, 500), (0.001, 200)])
+def test_curves_share_the_points_of_the_page(share, most):
+    noisy = replace(series(), steps=list(range(50_000)), values=random.Random(0).sample(range(MIB), 50_000))
+    (chart,) = step_charts(variants_of([leaking(series=[noisy]), healthy(series=[noisy])]), share)
+    assert [0.9 * most < len(curve.steps) <= most for curve in chart.curves] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("values", "unit", "labels"),
+    [
+        ([0, 0], "B", ["0", "1"]),
+        ([3 * MIB, 3 * MIB], "MiB", ["0", "1", "2", "3"]),
+        ([81920 * MIB, 81920 * MIB + MIB // 2], "MiB", ["81,920.0", "81,920.2", "81,920.4"]),
+        ([0, 2**62], "TiB", ["0", "1,000,000", "2,000,000", "3,000,000", "4,000,000"]),
+    ],
+)
+def test_constant_slow_and_huge_series_have_readable_levels(values, unit, labels):
+    (chart,) = charts_of(leaking(series=[replace(series(), steps=[1, 2], values=values)]))
+    _, levels = chart.axes()
+    assert (chart.unit, [label for _, label in levels.ticks(5, chart.scale)]) == (unit, labels)
+
+
+def test_only_the_ends_of_straight_stretches_are_kept():
+    bent = replace(series(), steps=[1, 2, 3, 4, 5, 7, 9], values=[0, 8, 16, 16, 16, 16, 16])
+    (curve,) = charts_of(healthy(series=[bent]))[0].curves
+    assert (curve.steps, curve.values, curve.strides) == ([1, 3, 5, 9], [0, 16, 16, 16], [0, 1, 1, 2])
+
+
+def test_only_the_axis_of_a_series_at_fault_fits_the_data():
+    slow = [series(16, start=1024 * MIB)]
+    (_, fitted), (_, from_zero) = (charts_of(make(series=slow))[0].axes() for make in (leaking, healthy))
+    assert (fitted.end, from_zero.end) == (1024 * MIB - 135, 0)
+
+
+@pytest.mark.parametrize(
+    ("axis", "scale", "labels"),
+    [
+        (Axis(-7, 128), 1, ["0", "50", "100"]),
+        (Axis(-5, 12), 1, ["\N{MINUS SIGN}5", "0", "5", "10"]),
+        (Axis(0, 2), 1, ["0", "1", "2"]),
+        (Axis(0, 9000), 1, ["0", "2,000", "4,000", "6,000", "8,000"]),
+        (Axis(1.6 * MIB, 0), MIB, ["0.0", "0.5", "1.0", "1.5"]),
+        (Axis(900 * MIB + 4000, 900 * MIB), MIB, ["900.000", "900.001", "900.002", "900.003"]),
+    ],
+)
+def test_ticks_are_round_and_distinct(axis, scale, labels):
+    assert [label for _, label in axis.ticks(5, scale)] == labels
 
 
 def test_an_empty_series_draws_nothing():
