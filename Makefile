@@ -45,10 +45,11 @@ slow-cpu: $(READY)
 slow-gpu: $(READY)
 	$(BIN)/python -m pytest -m "slow and (cuda or emulator)" $(EMULATED) $(ARGS)
 
-lint: $(READY)  ## Run ruff on everything and mypy on the source
+lint: $(READY)  ## Run ruff on everything, and mypy and the import contracts on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 gate: $(READY)  ## Compare the built-ins with reports/baseline.json
 	$(BIN)/memleak gate --markdown reports/gate.md

@@ -6,6 +6,8 @@ The names in `__all__` are the public API. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from memleak import model
+
 if TYPE_CHECKING:
     from memleak.api import check, measure
     from memleak.artifacts.checkpoint.compaction import compact
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from memleak.model.results import Finding, Result
     from memleak.workload import record, scenario, step
 
-__version__ = "0.1.0"
+__version__ = model.__version__
 __all__ = [
     "CheckFailed",
     "Finding",
@@ -43,6 +45,7 @@ _HOMES = {
     "scenario": "workload",
     "step": "workload",
 }
+model.describe = lambda result: import_module("memleak.render.text").describe(result)
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from their type checker
 

@@ -15,8 +15,9 @@ from memleak.model.errors import CheckFailed
 from memleak.model.results import Result
 from memleak.probes.collector import Collector
 from memleak.probes.heap import native_heap_reader
-from memleak.runner.driving import drive
-from memleak.runner.session import Plan, Session
+from memleak.recording.records import Plan
+from memleak.session.session import Session
+from memleak.session.stepping import run_steps
 from memleak.settings import Settings, load_settings
 
 Device = str | torch.device
@@ -71,9 +72,9 @@ def run_check(
         raise TypeError(f"check() takes a step callable or a generator object, not a {type(step).__name__}.")
     require_configured_gpu(settings)
     name = name or getattr(step, "__qualname__", type(step).__name__).replace(".<locals>", "")
-    with Session(Plan(name, settings, registry.resolve(settings.device))) as session:
-        result = drive(session, step)
-    return require_measured([result], own_limits)[0]
+    with Session.unsupervised(Plan(name, settings), registry.resolve(settings.device)) as session:
+        run_steps(session, step)
+        return require_measured([session.result()], own_limits)[0]
 
 
 class Usage:

@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 
-from memleak.devices import registry, sim
+from memleak.devices import registry
 from memleak.devices.base import Meter, TensorProbe
 from memleak.devices.cuda_history import is_native
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.emulator.launch import current_emulation
-from memleak.model.results import Result
+from memleak.model.results import UNDECIDED, Result, decide
 from memleak.model.units import format_exact_bytes
 from memleak.probes.host import HostProbe
 
 _ELEMENTS = 300_001  # no multiple of any block size, so that rounding would show
 _MIB = 1024**2
-_TRY = "`memleak doctor --gpu h100` tries an emulated one."
 
 
 def examine_machine() -> Iterator[Result]:
@@ -36,18 +35,17 @@ def examine_machine() -> Iterator[Result]:
 def _examine_all() -> Iterator[Result]:
     yield _guarded("tensors", _prove_tensors, "cpu")
     yield from _examine_host()
-    if not torch.cuda.is_available():
-        yield Result("tensors on cuda", "skipped", reason=f"torch {torch.__version__} finds no GPU. {_TRY}")
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        yield _guarded("tensors", _prove_tensors, f"cuda:{index}")
-        yield _guarded("driver memory", _prove_driver, f"cuda:{index}")
-    if current_emulation():
-        yield _guarded("values", _prove_values, "cuda:0")
-    if reason := sim.unavailable_reason():
-        yield Result("tensors on sim", "skipped", reason=reason)
-    else:  # last, since it changes which accelerator torch believes it has
-        sim.register()
-        yield _guarded("tensors", _prove_tensors, "sim")
+    for name, kind in registry.kinds().items():
+        if reason := kind.unavailable_reason():
+            yield Result(f"tensors on {name}", "skipped", reason=reason)
+            continue
+        kind.register()  # no sooner, since sim changes which accelerator torch believes it has
+        for device in kind.devices():
+            yield _guarded("tensors", _prove_tensors, device)
+            if registry.probe_for(device).is_gpu:
+                yield _guarded("driver memory", _prove_driver, device)
+                if current_emulation() and device == kind.devices()[0]:
+                    yield _guarded("values", _prove_values, device)
 
 
 def _guarded(what: str, prove: Callable[[str, TensorProbe], Result], device: str) -> Result:
@@ -59,7 +57,7 @@ def _guarded(what: str, prove: Callable[[str, TensorProbe], Result], device: str
 
 
 def _verdict(name: str, problem: str | None, **fields: Any) -> Result:
-    return Result(name, "inconclusive" if problem else "pass", ok=not problem, reason=problem, **fields)
+    return decide(Result(name, UNDECIDED, **fields), doubt=problem)
 
 
 def _prove_tensors(name: str, probe: TensorProbe) -> Result:
@@ -76,7 +74,7 @@ def _prove_tensors(name: str, probe: TensorProbe) -> Result:
         finally:
             probe.stop_tracing()
     problem = probe.blind_spot()
-    is_limited = probe.name == "cuda" and not is_native()  # it rounds, and keeps no history
+    is_limited = probe.is_gpu and not is_native()  # it rounds, and keeps no history
     if not problem and (left or not size <= held <= size + _MIB * is_limited):
         problem = f"A tensor of {size:,} B read as {held:,} B, and as {left:,} B once it was freed."
     elif not problem and not is_traced and not is_limited:

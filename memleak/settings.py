@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from memleak.devices import KINDS
 from memleak.devices.cards import MAX_CARDS, parse_card
 from memleak.model.errors import UsageError, suggest
 from memleak.model.files import read_text
@@ -99,10 +100,10 @@ def _texts(value: Any) -> list[str]:
 
 
 def _device(value: Any) -> str:
-    name = str(value)
-    if not re.fullmatch(r"auto|cpu|sim|cuda(:\d+)?|(cpu|sim):0", name):
-        raise UsageError(f"unknown device {name!r}. {suggest(name.lower(), ['auto', 'cpu', 'cuda', 'sim'])}")
-    return name if name.startswith("cuda") else name.partition(":")[0]
+    name, known = str(value), ["auto", "cpu", *KINDS]
+    if not re.fullmatch(rf"auto|cpu(:0)?|({'|'.join(KINDS)})(:\d+)?", name):
+        raise UsageError(f"unknown device {name!r}. {suggest(name.lower(), known)}")
+    return name if name.startswith("cuda") else name.removesuffix(":0")
 
 
 def _gpu(value: Any) -> str:

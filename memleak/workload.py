@@ -5,24 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, SupportsFloat, TypeVar, overload
 
 from memleak.model.errors import UsageError, suggest
-from memleak.model.results import KINDS, RESOURCES
+from memleak.model.results import BUILT_IN_METRICS, KINDS, RESOURCES
 from memleak.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 MARK = "_memleak_scenario"
-BUILT_IN_METRICS = (
-    "peak_bytes",
-    "step_peak_bytes",
-    "setup_peak_bytes",
-    "resident_bytes",
-    "file_bytes",
-    "tensor_bytes",
-    "wasted_bytes",
-    "reserved_bytes",
-    "allocated_bytes",
-    "inactive_split_bytes",
-    "workspace_bytes",
-)
 
 # Whoever is measuring listens here. With no listener, `record` and `step` do nothing.
 recorders: list[Callable[[str, float], None]] = []

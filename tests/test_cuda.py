@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 import torch
+from memleak.runner.driving import drive
+from memleak.runner.session import Plan, Session
 
 import memleak
 from memleak.artifacts.snapshot import summarise
 from memleak.devices import cuda, registry
 from memleak.emulator.launch import current_emulation
-from memleak.runner.driving import drive
-from memleak.runner.session import Plan, Session
 from memleak.settings import Settings
 
 pytestmark = pytest.mark.cuda

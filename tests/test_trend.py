@@ -5,11 +5,11 @@ import random
 from itertools import accumulate
 
 import pytest
+from memleak.runner.buffer import Buffer
+from memleak.runner.session import MAX_STEPS
 
 from memleak.analysis.growth import Suspect
 from memleak.analysis.trend import MIN_ADAPTIVE_STEPS, assess
-from memleak.runner.buffer import Buffer
-from memleak.runner.session import MAX_STEPS
 
 SEEDS = [*range(80), 525]
 MIB = 2**20

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from memleak.runner.nursery import adopt_orphans, kill_descendants
+from memleak.processes.fork_server import adopt_orphans, kill_descendants
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]

@@ -22,7 +22,7 @@ import psutil
 import torch
 from adapters import ADAPTERS, Answer, Step
 
-from memleak.runner.nursery import adopt_orphans, kill_descendants
+from memleak.processes.fork_server import adopt_orphans, kill_descendants
 
 # Wide enough that only a runaway case is stopped, and no tool loses a verdict that it would reach.
 MAX_SECONDS = 240

@@ -1,1 +1,1 @@
-"""Series and metrics in, findings out. Nothing here imports torch."""
+"""A capture in, findings and a verdict out, and when to stop. Nothing here imports torch."""

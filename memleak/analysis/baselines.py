@@ -8,16 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from memleak.analysis.limits import PEAK_METRICS, exactly
+from memleak.analysis.limits import exactly
 from memleak.model.documents import read_document, to_plain
 from memleak.model.errors import UsageError
 from memleak.model.files import write_text
-from memleak.model.results import Finding, Result
+from memleak.model.results import ALLOCATOR_METRICS, PEAK_METRICS, Finding, Result, decide
 from memleak.settings import DEFAULT_TOLERANCE, Tolerance
 
 SCHEMA = 2  # which added emulated entries. A file without any is written as 1, for older releases to read
-# These follow the allocator's cache and cuBLAS, which differ from one GPU and driver to the next.
-_NOT_COMPARED = ("reserved_bytes", "allocated_bytes", "inactive_split_bytes", "workspace_bytes")
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,9 @@ def load_baseline(path: Path, update_command: str | None) -> Baseline:
 
 
 def _compared(result: Result) -> dict[str, float]:
+    """Return the metrics to compare. The allocator's differ from one GPU and driver to the next."""
     return {
-        name: value
-        for name, value in result.metrics.items()
-        if name not in _NOT_COMPARED and math.isfinite(value)
+        name: x for name, x in result.metrics.items() if name not in ALLOCATOR_METRICS and math.isfinite(x)
     }
 
 
@@ -146,19 +143,12 @@ class Comparison:
             return result
         entry = self.entries_for(key, result.gpu if result.emulated else None).get(kind_of(result.device))
         if obstacle := self._obstacle(result, key, entry, ranks):
-            reason = f"{obstacle} Record it with: {self.update_command}"
-            verdict = "inconclusive" if result.ok else result.verdict
-            return dataclasses.replace(result, verdict=verdict, ok=False, reason=reason)
+            return decide(result, doubt=f"{obstacle} Record it with: {self.update_command}")
         assert entry is not None
         findings, notes = self._differences(result, entry)
-        return dataclasses.replace(
-            result,
-            verdict="fail" if findings else result.verdict,
-            ok=result.ok and not findings,
-            findings=result.findings + findings,
-            notes=result.notes + notes + self._changed_conditions(result, entry),
-            baseline=entry.metrics,
-        )
+        notes = result.notes + notes + self._changed_conditions(result, entry)
+        draft = dataclasses.replace(result, findings=result.findings + findings, notes=notes)
+        return dataclasses.replace(decide(draft) if findings else draft, baseline=entry.metrics)
 
     def _obstacle(self, result: Result, key: str, entry: Entry | None, ranks: int | None) -> str | None:
         if entry is None:

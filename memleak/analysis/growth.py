@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from memleak.analysis.trend import Trend, assess
+from memleak.analysis.trend import Trend, assess, assess_total
 from memleak.model.results import Kind, Resource, Series
 from memleak.model.units import format_exact_bytes
 
@@ -41,6 +41,10 @@ RULES = {
     # One autograd node takes about 500 bytes. malloc's own caches move the total by a few KiB.
     "native": Rule("growth", "native", "The native heap", 256, 16 * KIB, LONG_PATIENCE),
     "shared": Rule("growth", "native", "Shared memory"),
+    # The interpreter's own objects, and the holes in the heap that a child fills, come to less than this.
+    "copied": Rule("growth", "copied", "Memory that is copied from the parent", slack=32 * MIB),
+    # Of a child that records nothing, as /proc shows it. Its allocator's caches are part of it.
+    "private": Rule("growth", "native", "Private memory", 4 * KIB, 16 * MIB),
     "fd": Rule("growth", "fd", "The number of open descriptors"),
     "thread": Rule("growth", "thread", "The number of threads"),
     "process": Rule("growth", "process", "The number of child processes"),
@@ -82,9 +86,9 @@ class Suspect:
         return RULES[self.name]
 
     @property
-    def key(self) -> tuple[str, str]:
-        """The two heaps are one case, whichever of them leads."""
-        return ("native" if self.name == "python" else self.name, self.device)
+    def key(self) -> str:
+        """Its name in a capture's evidence. The two heaps have one, whichever of them leads."""
+        return f"{'native' if self.name == 'python' else self.name} {self.device}"
 
     @property
     def subject(self) -> str:
@@ -158,6 +162,8 @@ def _suspect(
 ) -> Suspect:
     one, rule = series[key], RULES[key[0]]
     allowance = max(rule.allowance, tolerated)
+    if one.name == "copied":
+        return Suspect(*key, assess_total(one.steps, one.values, allowance=allowance, slack=rule.slack))
     trend = assess(
         one.steps,
         one.values,
@@ -188,6 +194,9 @@ def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
             for cause in growing
         )
         return explained > 0 and suspect.trend.per_step <= explained
+    if suspect.name == "copied":  # new memory first fills the inherited heap's holes
+        others = (cause.trend.per_step for cause in growing if cause.name in ("tensor", "python", "native"))
+        return suspect.trend.per_step <= 2 * sum(others)
     causes = _SYMPTOM_OF.get(suspect.name, ())
     return any(cause.name in causes and cause.device == suspect.device for cause in growing)
 

@@ -6,11 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from memleak.model.errors import UsageError, suggest
-from memleak.model.results import Finding, Resource, Result
+from memleak.model.results import BUILT_IN_METRICS, PEAK_METRICS, Finding, Resource, Result, decide
 from memleak.model.units import format_exact_bytes, format_metric
-from memleak.workload import BUILT_IN_METRICS
-
-PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_bytes")
 
 
 def exactly(metric: str, value: float) -> str:
@@ -45,14 +42,12 @@ def require_measured(results: Sequence[Result], limited: Iterable[str]) -> list[
     is_unknown = missing not in BUILT_IN_METRICS
     if is_unknown:
         reason += f" {suggest(missing, [*measured, *BUILT_IN_METRICS])}"
-
-    def judged(result: Result) -> Result:
-        if result.verdict == "skipped":
-            return result
-        verdict = "inconclusive" if result.verdict == "pass" else result.verdict
-        return dataclasses.replace(result, verdict=verdict, ok=False, reason=reason, bad_input=is_unknown)
-
-    return [judged(result) for result in results]
+    return [
+        one
+        if one.verdict == "skipped"
+        else dataclasses.replace(decide(one, doubt=reason), bad_input=is_unknown)
+        for one in results
+    ]
 
 
 def refuse_typos(limited: Iterable[str]) -> None:

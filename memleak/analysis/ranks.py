@@ -1,14 +1,87 @@
-"""Points at the rank that differs from the others."""
+"""Brings the results of a job's ranks together, and names the rank that failed first or that differs."""
 
 import dataclasses
-import re
+import signal
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median_low
 
-from memleak.model.results import Result
+from memleak.analysis.limits import require_measured
+from memleak.analysis.verdict import judge
+from memleak.model.results import Result, decide
+from memleak.model.stacks import waits_for_other_ranks
 from memleak.model.units import format_bytes
+from memleak.recording.capture import Recording
+from memleak.recording.records import Cause, Ending, Plan
 
+_OUTPUT_LINES = 10
 _PEAK_RATIO, _PEAK_BYTES = 1.25, 1024**2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One rank's result, and what tells whether it brought the others down."""
+
+    result: Result
+    ending: Ending
+    failed_at: float | None = None
+    was_waiting: bool = False  # for other ranks, so one of those is more likely to blame
+
+
+def outcome_of(recording: Recording, children: Sequence[Recording], ending: Ending) -> Outcome:
+    result, header = judge(recording, children, ending), recording.header
+    if failure := recording.status.failure:
+        return Outcome(result, ending, failure.time, failure.is_in_collective)
+    is_ended_by_launcher = ending.exit_code == -signal.SIGTERM
+    if result.reason is None or header.is_finished or is_ended_by_launcher:
+        return Outcome(result, ending)
+    is_in_collective = any(waits_for_other_ranks(file) for file, _, _ in ending.stack[:1])
+    is_waiting = ending.cause is Cause.TIMEOUT and (is_in_collective or header.question != header.answer)
+    return Outcome(
+        result, ending, ending.time if ending.cause in (Cause.ITSELF, Cause.TIMEOUT) else None, is_waiting
+    )
+
+
+def merge(outcomes: Sequence[Outcome], plan: Plan) -> list[Result]:
+    """Return the results of a job, which has one outcome for each rank."""
+    first = outcomes[0].result
+    if first.verdict == "skipped" or first.bad_input:
+        return [dataclasses.replace(first, rank=None)]
+    faults = [(one.was_waiting, one.failed_at) for one in outcomes if one.failed_at is not None]
+    culprits = [one for one in outcomes if faults and (one.was_waiting, one.failed_at) == min(faults)]
+    results = [_blamed(one, culprits) for one in outcomes]
+    return _with_differences(require_measured(_with_expectations(results, plan.expected), plan.own_limits))
+
+
+def _blamed(outcome: Outcome, culprits: Sequence[Outcome]) -> Result:
+    """Return a rank's result. The errors of the others only follow from those of the culprits."""
+    result = outcome.result
+    if result.verdict in ("pass", "fail") or result.bad_input:
+        return result
+    if culprits and outcome not in culprits:
+        names = " and ".join(f"rank {culprit.result.rank}" for culprit in culprits)
+        verb = "hung" if culprits[0].ending.cause is Cause.TIMEOUT else "failed"
+        reason = f"It could not finish, because {names} {verb}."
+        return decide(dataclasses.replace(result, traceback=None), error=reason, findings_stand=False)
+    lines = [line[:300] for line in outcome.ending.output.strip().splitlines()[-_OUTPUT_LINES:]]
+    if lines and result.verdict == "error":
+        return dataclasses.replace(result, notes=[*result.notes, "\n".join(["Its last output:", *lines])])
+    return result
+
+
+def _with_expectations(ranks: Sequence[Result], expected: Sequence[str]) -> list[Result]:
+    """Set `expected` and `ok`. A finding on any rank counts for all."""
+    findings = [finding for result in ranks for finding in result.findings]
+    all_appeared = all(any(finding.matches(wanted) for finding in findings) for wanted in expected)
+    is_complete = all(result.verdict in ("pass", "fail") for result in ranks)
+
+    def judged(result: Result) -> Result:
+        no_others = all(any(map(finding.matches, expected)) for finding in result.findings)
+        # A rank without a verdict may be the one that would have shown the finding.
+        ok = result.verdict in ("pass", "fail") and no_others and (all_appeared or not is_complete)
+        return dataclasses.replace(result, expected=list(expected), ok=ok)
+
+    return [judged(result) for result in ranks]
 
 
 def _problems(result: Result) -> set[tuple[str, str | None]]:
@@ -16,23 +89,7 @@ def _problems(result: Result) -> set[tuple[str, str | None]]:
     return {(f.kind, f.metric or f.resource) for f in result.findings if f.resource != "checkpoint"}
 
 
-def blame(ranks: Sequence[Result], culprits: Sequence[int], *, is_hang: bool) -> list[Result]:
-    """Name the ranks at fault. The errors of the others only follow from theirs."""
-    names = " and ".join(f"rank {culprit}" for culprit in culprits)
-
-    def blamed(result: Result) -> Result:
-        if not culprits or result.verdict in ("pass", "fail") or result.bad_input:
-            return result
-        if result.rank in culprits:
-            reason = re.sub(r"^The (workload|script)", f"Rank {result.rank}", result.reason or "")
-            return dataclasses.replace(result, reason=reason)
-        reason = f"It could not finish, because {names} {'hung' if is_hang else 'failed'}."
-        return dataclasses.replace(result, verdict="error", reason=reason, traceback=None)
-
-    return [blamed(result) for result in ranks]
-
-
-def note_differences(ranks: Sequence[Result]) -> list[Result]:
+def _with_differences(ranks: Sequence[Result]) -> list[Result]:
     judged = [result for result in ranks if result.verdict in ("pass", "fail")]
     if len(judged) < 2:
         return list(ranks)

@@ -20,6 +20,7 @@ MIN_ADAPTIVE_STEPS = 128
 NOISY_STEPS = 1024
 # Growth that slows down looks like a cache that fills, so a short run cannot convict it.
 MIN_SLOWING_STEPS = 512
+MAX_STEPS = 16384  # of an adaptive run
 
 # Five rises give four rates, which chance very seldom makes alike.
 _RISES = 5
@@ -57,6 +58,18 @@ def assess(
         return Trend("flat")
     floor = _Floor(steps, values, allowance, slack)
     return floor.growth() or floor.calm(is_count, final)
+
+
+def assess_total(steps: Sequence[int], values: Sequence[float], *, allowance: float, slack: float) -> Trend:
+    """Judge a series by its whole gain, less its largest jump. It may well have levelled off by now."""
+    levels = list(accumulate(reversed(values), min))[::-1]
+    gains = [b - a for a, b in pairwise(levels)]
+    total = sum(gains) - max(gains, default=0)
+    if not gains or total <= slack + allowance * steps[-1]:
+        return Trend("flat")
+    middle = min(bisect_left(levels, (levels[0] + levels[-1]) / 2), len(levels) - 1)
+    rate = (levels[middle] - levels[0]) / max(1, steps[middle] - steps[0])
+    return Trend("growing", round(rate), is_slowing=steps[middle] < steps[-1] / 3)
 
 
 class _Floor:

@@ -1,14 +1,19 @@
-"""Follows the size of the checkpoints that a workload saves, from save to save."""
+"""The checkpoints that a workload saves: their size from save to save, and their bloat."""
 
 import contextlib
 import os
 import re
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from memleak.artifacts.checkpoint.formats import format_of
+from memleak.artifacts.checkpoint.inspection import inspect_folder
 from memleak.model.errors import UsageError
+from memleak.model.results import Result
+from memleak.settings import Settings
 
-_MAX_FAMILIES = 16
+_MAX_FAMILIES, _MAX_FINDINGS = 16, 10
 
 
 class SaveWatcher:
@@ -54,3 +59,20 @@ def _is_checkpoint(path: str) -> bool:
         return format_of(Path(path)) in ("zip", "legacy", "safetensors")
     except UsageError:
         return False
+
+
+def with_saved_checkpoints(draft: Result, folder: Path, settings: Settings) -> tuple[Result, list[str]]:
+    """Return the draft with the metrics and the bloat of what was saved in `folder`, and any doubts."""
+    results, metrics, bloated, notes = inspect_folder(folder, settings), Counter(draft.metrics), [], []
+    for result in results:
+        name = Path(result.name).relative_to(folder) if Path(result.name) != folder else folder.name
+        metrics.update(result.metrics)
+        for finding in result.findings:  # the folder is temporary, so its path would be of no use
+            hint = finding.hint and finding.hint.replace(result.name, str(name))
+            bloated.append(replace(finding, message=f"{name}: {finding.message}", hint=hint))
+        notes = [f"{name}: {note}" for note in result.notes]  # of the last one alone
+    if len(bloated) > _MAX_FINDINGS:
+        notes.append(f"{len(bloated) - _MAX_FINDINGS:,} more checkpoints are bloated.")
+    doubts = [f"A checkpoint could not be inspected: {one.reason}" for one in results if one.bad_input]
+    findings = draft.findings + bloated[:_MAX_FINDINGS]
+    return replace(draft, metrics=dict(metrics), findings=findings, notes=draft.notes + notes), doubts

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from memleak.analysis.growth import FRAGMENTATION_HINT
@@ -10,7 +11,7 @@ from memleak.artifacts.checkpoint.unpickler import load_inert
 from memleak.devices.cuda_snapshot import Snapshot
 from memleak.diagnosis.sites import Place, Places
 from memleak.model.errors import UsageError
-from memleak.model.results import Finding, Result, Table
+from memleak.model.results import UNDECIDED, Finding, Result, Table, decide
 from memleak.model.units import format_bytes
 
 # Every model leaves some gaps. They matter once they are a large part of a large reservation.
@@ -37,7 +38,7 @@ def summarise(path: Path, since: Path | None) -> list[Result]:
     except (LookupError, TypeError, AttributeError) as error:
         names = f"{path} or {since}" if since else path
         raise UsageError(f"{names} is a damaged snapshot ({type(error).__name__}: {error}).") from None
-    return results or [Result(str(path), "inconclusive", reason="The snapshot holds no memory on any GPU.")]
+    return results or [decide(Result(str(path), UNDECIDED), doubt="The snapshot holds no memory on any GPU.")]
 
 
 def _live_by_place(snapshot: Snapshot, device: int, places: Places) -> Counter[Place]:
@@ -93,16 +94,8 @@ def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: 
         findings.append(
             Finding("fragmentation", message, "tensor", f"cuda:{device}", hint=FRAGMENTATION_HINT)
         )
-    return Result(
-        name,
-        "fail" if findings else "pass",
-        ok=not findings,
-        device=f"cuda:{device}",
-        metrics=dict(totals),
-        findings=findings,
-        notes=notes,
-        tables=tables,
-    )
+    draft = Result(name, UNDECIDED, device=f"cuda:{device}", metrics=dict(totals), tables=tables)
+    return decide(replace(draft, findings=findings, notes=notes))
 
 
 def _signed(size: int) -> str:

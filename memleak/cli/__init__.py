@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 import click
 
-import memleak
+from memleak.model import __version__
 from memleak.model.errors import UsageError, suggest
+from memleak.model.text import printable
 
 COMMANDS = ("list", "run", "watch", "gate", "emulate", "inspect", "compact", "report", "doctor")
 
@@ -34,13 +35,12 @@ class _Commands(click.Group):
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    shown = "".join(c if c.isprintable() else " " for c in message)
-    click.echo(f"memleak: {shown.strip()}", err=True)
+    click.echo(f"memleak: {printable(' '.join(message.strip().splitlines()))}", err=True)
     sys.exit(code)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(memleak.__version__, prog_name="memleak")
+@click.version_option(__version__, prog_name="memleak")
 def main() -> None:
     """Find memory leaks, peaks and checkpoint bloat in PyTorch code.
 

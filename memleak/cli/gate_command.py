@@ -38,7 +38,7 @@ def command(
     """
     from memleak.analysis.baselines import Comparison, load_baseline
     from memleak.analysis.limits import refuse_typos, require_measured
-    from memleak.cli.supervising import supervising
+    from memleak.cli.supervising import supervising_workloads
     from memleak.emulator.choice import emulate_if_asked
     from memleak.model.environment import torch_version
     from memleak.runner import gating
@@ -68,11 +68,10 @@ def command(
     if update:
         require_writable(path)
     emulate_if_asked(configured, flags)
-    with supervising(show_output=show_output) as supervisor:
+    with supervising_workloads(show_output=show_output, capture=None) as supervisor:
         workloads = find_workloads(supervisor, targets or configured.targets, configured, flags)
         if update:
-            results = gating.record(supervisor, workloads, path)
-            recorded = sum(gating.NOT_RECORDED not in result.notes for result in results)
+            results, recorded = gating.record(supervisor, workloads, path)
             click.echo(f"Recorded {recorded} of {len(results)} results in {os.path.relpath(path)}.", err=True)
         else:
             results = [

@@ -36,6 +36,19 @@ snapshot_option = click.option(
     "--snapshot", metavar="FILE", help="On a finding, save CUDA's allocator snapshot."
 )
 show_output_option = click.option("--show-output", is_flag=True, help="Pass on what the workloads print.")
+capture_option = click.option("--capture", metavar="DIR", help="Keep the captures, for `memleak report DIR`.")
+
+
+def _be_verbose(context: click.Context, option: click.Parameter, is_set: bool) -> None:
+    if is_set:
+        from memleak.cli.supervising import show_decisions
+
+        show_decisions()
+
+
+verbose_option = click.option(
+    "--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Log each decision."
+)
 
 
 def with_emulator_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -79,7 +92,7 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
             flags["tolerate"] = parse_pairs("tolerate", flags["tolerate"])
             function(flags=flags, **options)
 
-        decorated: Callable[..., None] = command
+        decorated: Callable[..., None] = verbose_option(command)
         for name in reversed(names):
             attributes: Any = _OPTIONS[name]
             decorated = click.option(f"--{name.replace('_', '-')}", **attributes)(decorated)

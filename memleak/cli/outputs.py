@@ -1,5 +1,6 @@
 """The report options that every command with results shares."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -55,7 +56,8 @@ class Outputs:
 
         report = Report(describe_environment() if environment is None else environment, list(results))
         try:
-            show(report, terminal or (sys.stderr if self.takes_stdout else sys.stdout))
+            with contextlib.suppress(OSError):  # the terminal has hung up
+                show(report, terminal or (sys.stderr if self.takes_stdout else sys.stdout))
         finally:  # a closed pipe must not cost the files
             write_reports(report, self.paths)
         return exit_code(report.results)

@@ -1,4 +1,4 @@
-"""`memleak report`: render a saved result again."""
+"""`memleak report`: render a saved result again, or judge captures."""
 
 from pathlib import Path
 
@@ -9,18 +9,19 @@ from memleak.model.errors import UsageError
 
 
 @click.command("report")
-@click.argument("saved", metavar="RESULT.json", type=click.Path(path_type=Path))
+@click.argument("saved", metavar="RESULT.json|DIR", type=click.Path(path_type=Path))
 @with_outputs
 def command(saved: Path, outputs: Outputs) -> None:
-    """Render a saved result again.
+    """Render a saved result again, or judge captures.
 
-    RESULT.json is a file written by --json or --memleak-json. Nothing is measured, and the exit code is
-    the one that the saved results add up to.
+    RESULT.json is a file written by --json or --memleak-json. DIR is a folder written by --capture, whose job
+    may still be running. Nothing is measured, and the exit code is the one that the results add up to.
     """
     from memleak.model.documents import load_report
+    from memleak.supervisor.kept import judge_kept
 
     for name, path in outputs.paths.items():
         if path != "-" and Path(path).resolve() == saved.resolve():
             raise UsageError(f"--{name} would overwrite {saved}, the result that it is made from.")
-    report = load_report(saved)
+    report = judge_kept(saved) if saved.is_dir() else load_report(saved)
     outputs.finish(report.results, report.environment)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from memleak.cli.options import show_output_option, snapshot_option, with_settings
+from memleak.cli.options import capture_option, show_output_option, snapshot_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
 from memleak.model.errors import UsageError
 from memleak.model.files import require_writable
@@ -15,10 +15,16 @@ from memleak.model.files import require_writable
 @click.argument("targets", metavar="TARGET...", nargs=-1)
 @with_settings()
 @snapshot_option
+@capture_option
 @show_output_option
 @with_outputs
 def command(
-    targets: tuple[str, ...], flags: dict[str, Any], snapshot: str | None, show_output: bool, outputs: Outputs
+    targets: tuple[str, ...],
+    flags: dict[str, Any],
+    snapshot: str | None,
+    capture: str | None,
+    show_output: bool,
+    outputs: Outputs,
 ) -> None:
     """Measure workloads and say whether they leak.
 
@@ -26,7 +32,7 @@ def command(
     TARGET:FUNCTION is that function alone, marked or not.
     """
     from memleak.analysis.limits import refuse_typos, require_measured
-    from memleak.cli.supervising import supervising
+    from memleak.cli.supervising import supervising_workloads
     from memleak.emulator.choice import emulate_if_asked
     from memleak.runner.suite import find_workloads, run_workload
     from memleak.settings import load_settings
@@ -39,7 +45,7 @@ def command(
         require_writable(Path(snapshot))
     emulate_if_asked(configured, flags)
     results = []
-    with supervising(show_output=show_output) as supervisor:
+    with supervising_workloads(show_output=show_output, capture=capture) as supervisor:
         workloads = find_workloads(supervisor, targets or configured.targets, configured, flags)
         for number, workload in enumerate(workloads, start=1):
             path = Path(snapshot).absolute() if snapshot else None

@@ -1,49 +1,63 @@
-"""A supervisor as the commands use it: with a progress bar, and with SIGTERM treated as Ctrl-C."""
+"""A supervisor as the commands use it: with its log, a progress bar, and an early word about a leak."""
 
 import contextlib
-import signal
+import datetime
+import logging
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from memleak.runner.jobs import Job
-from memleak.runner.supervisor import Supervisor
+from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
+from memleak.model.results import Result
+from memleak.model.text import printable
+from memleak.recording.capture import UNSET
+from memleak.recording.records import Plan
+from memleak.runner.suite import PRELOAD
+from memleak.supervisor.kept import require_unused
+from memleak.supervisor.supervisor import Supervisor
+
+
+def show_decisions() -> None:
+    handler, logger = logging.StreamHandler(), logging.getLogger("memleak")
+    handler.setFormatter(logging.Formatter("memleak: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+
+
+def warn_of_leak(result: Result, seconds_per_step: float) -> None:
+    finding, rank = result.findings[0], "" if result.rank is None else f" on rank {result.rank}"
+    words = [f"memleak: {result.name} leaks{rank}. {finding.message}"]
+    words += [f"It is allocated at {site.file}:{site.line}." for site in finding.sites[:1]]
+    if (steps := finding.steps_until_full) is not None:
+        left = datetime.timedelta(seconds=min(round(steps * seconds_per_step), 10**12))
+        words.append(f"It runs out of memory in about {int(float(f'{steps:.2g}')):,} steps, or {left}.")
+    with contextlib.suppress(OSError):
+        print(printable(" ".join(words)), "The job goes on.", file=sys.stderr)
 
 
 @contextlib.contextmanager
-def supervising(*, show_output: bool) -> Iterator[Supervisor]:
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    has_bar = sys.stderr.isatty() and not show_output
-    try:
-        with (
-            _progress_bar() if has_bar else contextlib.nullcontext() as on_progress,
-            Supervisor(show_output=show_output, on_progress=on_progress) as supervisor,
-        ):
-            yield supervisor
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+def supervising_workloads(*, show_output: bool, capture: str | None) -> Iterator[Supervisor]:
+    captures = require_unused(Path(capture), None) if capture else None
+    with Supervisor(captures=captures, stdout=2 if show_output else None, preload=PRELOAD) as supervisor:
+        if sys.stderr.isatty() and not show_output and not logging.getLogger("memleak").handlers:
+            supervisor.on_progress = supervisor.enter_context(_progress_bar())
+        yield supervisor
 
 
 @contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[Job, int | None], None]]:
+def _progress_bar() -> Iterator[Callable[[Plan, int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
-
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(20),
-        TextColumn("{task.fields[stage]}"),
-    )
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[at]}"))
     with Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("importing torch", total=None, stage="")
+        task = progress.add_task("importing torch", total=None, at="")
 
-        def show(job: Job, step: int | None) -> None:
-            done = max(0, step or 0)
+        def show(plan: Plan, step: int) -> None:
+            done = max(0, step)
             # An adaptive run can end at each doubling.
-            total = job.settings.steps or max(MIN_ADAPTIVE_STEPS, 1 << done.bit_length())
-            stage = "set-up" if step is None else f"step {step:,}" if step > 0 else "warm-up"
-            name = "".join(filter(str.isprintable, job.name))
-            progress.update(task, description=name, completed=done, total=total, stage=stage)
+            total = plan.settings.steps or max(MIN_ADAPTIVE_STEPS, 1 << done.bit_length())
+            stage = "set-up" if step == UNSET else f"step {step:,}" if step > 0 else "warm-up"
+            progress.update(task, description=printable(plan.name), completed=done, total=total, at=stage)
 
         yield show

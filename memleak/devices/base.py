@@ -4,7 +4,8 @@ import contextlib
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from memleak.devices.host_memory import available_bytes
 from memleak.model.stacks import Block, Stack
@@ -25,6 +26,7 @@ class TensorProbe(ABC):
     device: str
     name: str
     caveat: str | None = None  # goes into the notes of every result that relies on this probe
+    is_gpu = False  # it has memory of its own, and counts only once the workload uses it
     tracing_grows_heap = False
     BLIND = "Allocations bypassed the counters."
 
@@ -87,6 +89,10 @@ class TensorProbe(ABC):
         """Return the room that is left for tensors."""
         return available_bytes()
 
+    def save_snapshot(self, path: Path) -> bool:
+        """Write what PyTorch's memory viewer opens. Return whether the allocator had one to give."""
+        return False
+
     def is_in_use(self) -> bool:
         """Say whether the process has touched the device at all."""
         return True
@@ -108,6 +114,25 @@ class TensorProbe(ABC):
         self._tracers -= 1
         if self._tracers == 0:
             self._set_tracing(False)
+
+
+class Kind(Protocol):
+    """The functions of a module that `KINDS` names."""
+
+    def unavailable_reason(self) -> str | None:
+        """Return why this process cannot have such devices, if so."""
+
+    def devices(self) -> list[str]:
+        """Return the names of the devices, without starting them. The current one comes first."""
+
+    def register(self) -> None:
+        """Do what torch needs before it can use them."""
+
+    def is_started(self) -> bool:
+        """Say whether they may hold tensors. It is asked on every step."""
+
+    def new_probe(self, device: str) -> TensorProbe:
+        """Return the probe of one device."""
 
 
 class Meter:

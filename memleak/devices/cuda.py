@@ -20,10 +20,26 @@ from memleak.native.compiler import BuildError
 _C: Any = torch._C
 _events: AllocatorEvents | None = None
 _why_no_events: str | None = None
+is_started = torch.cuda.is_initialized
+
+
+def unavailable_reason() -> str | None:
+    cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+    advice = "Try --gpu h100 for an emulated one, or --device cpu or sim."
+    return None if torch.cuda.is_available() else f"torch {torch.__version__} {cause}. {advice}"
+
+
+def devices() -> list[str]:
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return [f"cuda:{index}" for index in sorted(range(torch.cuda.device_count()), key=current.__ne__)]
+
+
+def new_probe(device: str) -> TensorProbe:
+    return CudaProbe(int(device.partition(":")[2]))
 
 
 @functools.cache
-def follow_cuda() -> None:
+def register() -> None:
     """Follow the allocator from the moment that CUDA starts, without starting it."""
     if torch.backends.cuda.is_built():
         torch.cuda._lazy_call(_attach)
@@ -46,7 +62,7 @@ def _current(stats: dict[str, Any], name: str, field: str = "current") -> int:
 
 class CudaProbe(TensorProbe):
     name = "cuda"
-    tracing_grows_heap = True
+    is_gpu = tracing_grows_heap = True
     BLIND = "CUDA's caching allocator is switched off, so allocations bypass its counters."
 
     def __init__(self, index: int) -> None:
@@ -58,7 +74,7 @@ class CudaProbe(TensorProbe):
         self._backend: str | None = None
         self._peak_traced_since = 0
         self._backward_stacks: dict[int, Stack] = {}
-        follow_cuda()
+        register()
 
     @property
     def keeps_own_peak(self) -> bool:
@@ -187,14 +203,7 @@ class CudaProbe(TensorProbe):
 
     def _set_tracing(self, on: bool) -> None:
         self._peak_traced_since, self._backward_stacks = 0, {}
-
-    def start_tracing(self) -> None:
-        super().start_tracing()
-        history.acquire()
-
-    def stop_tracing(self) -> None:
-        history.release()
-        super().stop_tracing()
+        (history.acquire if on else history.release)()
 
     def _snapshot(self) -> Snapshot:
         if not self._has_history():
@@ -215,7 +224,6 @@ class CudaProbe(TensorProbe):
         return totals
 
     def save_snapshot(self, path: Path) -> bool:
-        """Write what PyTorch's memory viewer opens. Return whether the allocator had one to give."""
         if self._has_history():
             with replacing(path) as temporary:
                 temporary.write_bytes(pickle.dumps(take_snapshot()))

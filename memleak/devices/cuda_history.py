@@ -24,7 +24,7 @@ class History:
 
     def release(self) -> None:
         self._readers -= 1
-        if self._is_ours and not self._readers:
+        if self._is_ours and not self._readers and torch.cuda.is_initialized():  # not in a forked child
             self._is_ours = False
             torch.cuda.memory._record_memory_history(None)
 

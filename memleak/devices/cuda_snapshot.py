@@ -8,7 +8,7 @@ from typing import Any
 
 from memleak.model.stacks import BACKWARD, Block, Stack
 
-_NATIVE_FILE = re.compile(r"^$|^\?\?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|so[.\d]*|dll|tcc|inc)$")
+_NATIVE_FILE = re.compile(r"^$|^\?\?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|so[.\d]*|tcc|inc)$")
 _AUTOGRAD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+)::apply")
 _UNKNOWN_CALLER: Stack = (("<autograd thread>", 0, "backward"),)
 
@@ -163,9 +163,8 @@ def _is_python(file: str) -> bool:
     return not _NATIVE_FILE.search(file)
 
 
-@lru_cache(maxsize=4096)
 def _is_autograd(file: str) -> bool:
-    return bool(re.search(r"torch[\\/]autograd[\\/]__init__", file))
+    return "torch/autograd/__init__" in file
 
 
 def _node_name(holder: dict[str, Any]) -> str:

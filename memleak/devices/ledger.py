@@ -1,5 +1,6 @@
 """Counts storages from Python, for probes that have no allocator to ask."""
 
+import inspect
 import sys
 import threading
 import weakref
@@ -19,6 +20,7 @@ class Ledger(TensorProbe):
 
     def __init__(self) -> None:
         super().__init__()
+        self._file = inspect.getfile(type(self))
         self._entries: dict[int, tuple[Block, weakref.ref[torch.UntypedStorage]]] = {}
         self._live = self._peak = self._traced_peak = 0
         self._freed = threading.local()
@@ -35,6 +37,8 @@ class Ledger(TensorProbe):
         stack: Stack = ()
         if self._tracers:
             stack = stack_of(sys._getframe(1))
+            # What the probe itself called to do the operation is not the program's.
+            stack = stack[max((i for i, frame in enumerate(stack) if frame[0] == self._file), default=0) :]
             stack = self._stacks.setdefault(stack, stack)
         self._live += size
         self._by_stack[stack] += size

@@ -1,10 +1,12 @@
 """Chooses a device, and keeps the one probe that each device has."""
 
-import torch
+import functools
+from importlib import import_module
+from typing import cast
 
-from memleak.devices.base import TensorProbe
+from memleak.devices import KINDS, cuda
+from memleak.devices.base import Kind, TensorProbe
 from memleak.devices.cpu import CountingProbe, HostTensorProbe
-from memleak.devices.cuda import CudaProbe, follow_cuda
 from memleak.devices.tensors import existing_storages
 from memleak.model.errors import UsageError
 from memleak.native.compiler import BuildError
@@ -12,70 +14,64 @@ from memleak.native.compiler import BuildError
 _probes: dict[str, TensorProbe] = {}
 
 
-def add_probe(probe: TensorProbe) -> None:
-    _probes[probe.device] = probe
+@functools.cache
+def kinds() -> dict[str, Kind]:
+    return {name: cast(Kind, import_module(f"memleak.devices.{name}")) for name in KINDS}
 
 
+@functools.cache
 def cpu_probe() -> HostTensorProbe:
     """Return the CPU's probe. Its first use installs it, and has the GPUs followed from their start."""
-    probe = _probes.get("cpu")
-    if not isinstance(probe, HostTensorProbe):
-        try:
-            probe = CountingProbe()
-            for storage in existing_storages():
-                probe.adopt(storage)
-        except BuildError as error:
-            from memleak.devices.fallback import PythonProbe
+    try:
+        probe: HostTensorProbe = CountingProbe()
+        for storage in existing_storages():
+            probe.adopt(storage)
+    except BuildError as error:
+        from memleak.devices.fallback import PythonProbe
 
-            probe = PythonProbe(str(error))
-        add_probe(probe)
-        follow_cuda()
+        probe = PythonProbe(str(error))
+    cuda.register()
     return probe
 
 
 def resolve(device: str, *, needs_device: bool = False) -> str:
-    """Turn a `--device` value into `cpu`, `sim` or `cuda:N`, without initialising CUDA."""
+    """Turn a `--device` value into a name such as `cpu`, `sim` or `cuda:0`, without starting the device."""
     if device in ("auto", "cpu"):
-        if (device == "auto" or needs_device) and torch.cuda.is_available():
-            return resolve("cuda")
-        return "sim" if needs_device else "cpu"
-    if device == "sim":
+        wanted = KINDS if needs_device else ("cuda",) if device == "auto" else ()
+        device = next((name for name in wanted if not kinds()[name].unavailable_reason()), "cpu")
+    if device == "cpu":
         return device
-    if not torch.cuda.is_available():
-        cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
-        raise UsageError(
-            f"Cannot use {device}: torch {torch.__version__} {cause}. Try --gpu h100, or --device cpu or sim."
-        )
-    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    index = int(device.partition(":")[2] or current)
-    if index >= torch.cuda.device_count():
-        raise UsageError(f"Cannot use {device}: the last GPU is cuda:{torch.cuda.device_count() - 1}.")
-    return f"cuda:{index}"
+    kind = kinds()[device.partition(":")[0]]
+    if reason := kind.unavailable_reason():
+        raise UsageError(f"Cannot use {device}: {reason}")
+    known = kind.devices()
+    if ":" in device and device not in known:
+        raise UsageError(f"Cannot use {device}: the last GPU is {max(sorted(known)[::-1], key=len)}.")
+    return device if ":" in device else known[0]
+
+
+def activate(device: str, *, needs_device: bool = False) -> str:
+    """Resolve a device and make it usable, which may not be undone. It is for processes that memleak owns."""
+    device = resolve(device, needs_device=needs_device)
+    if device != "cpu":
+        kinds()[device.partition(":")[0]].register()
+    return device
 
 
 def probe_for(device: str) -> TensorProbe:
     """Return the probe of a resolved device."""
-    if device == "cpu":
-        return cpu_probe()
     if device not in _probes:
-        if device == "sim":
-            raise UsageError(
-                "The sim device cannot be undone, so the whole process has to choose it: "
-                "use `memleak run --device sim` or `pytest --memleak-device sim`."
-            )
-        add_probe(CudaProbe(int(device.partition(":")[2])))
+        _probes[device] = (
+            cpu_probe() if device == "cpu" else kinds()[device.partition(":")[0]].new_probe(device)
+        )
     return _probes[device]
+
+
+def started_probes() -> list[TensorProbe]:
+    """Return the probes of the devices besides the CPU that torch has started."""
+    return [probe_for(device) for kind in kinds().values() if kind.is_started() for device in kind.devices()]
 
 
 def probes_in_use() -> list[TensorProbe]:
     """Return the probes of the host and of every device that may hold tensors."""
-    probes: list[TensorProbe] = [cpu_probe()]
-    if "sim" in _probes:
-        probes.append(_probes["sim"])
-    return probes + [gpu for gpu in gpu_probes() if gpu.is_in_use()]
-
-
-def gpu_probes() -> list[TensorProbe]:
-    """Return a probe for each GPU, or none while CUDA has not started."""
-    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return [probe_for(f"cuda:{index}") for index in range(count)]
+    return [cpu_probe(), *(probe for probe in started_probes() if probe.is_in_use())]

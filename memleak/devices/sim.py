@@ -50,7 +50,23 @@ def register() -> None:
     torch.autograd.set_multithreading_enabled(False)  # a Python backend has no streams for a device thread
     _register_operators()
     _patch_storages()
-    registry.add_probe(_probe)
+
+
+def devices() -> list[str]:
+    return ["sim"]
+
+
+def is_started() -> bool:
+    return bool(_libraries)
+
+
+def new_probe(device: str) -> SimProbe:
+    if not is_started():
+        raise UsageError(
+            "The sim device cannot be undone, so the whole process has to choose it: "
+            "use `memleak run --device sim` or `pytest --memleak-device sim`."
+        )
+    return _probe
 
 
 def _device_module() -> Any:

@@ -65,7 +65,7 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
             "Each of these tensors also keeps its autograd graph. "
             "Keep tensor.item() instead, or a limited number of tensor.detach()."
         )
-    if "item" in path.text:
+    if path.has_collection:
         return (
             "Nothing empties this collection. Clear it, "
             "bound it with deque(maxlen=...), or keep only a summary."

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable, Generator
@@ -12,13 +13,14 @@ import torch
 
 from memleak.analysis.growth import Suspect
 from memleak.devices.tensors import is_node_type
-from memleak.diagnosis.evidence import Evidence, Investigation, take_steps
 from memleak.diagnosis.hints import DETACH
+from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation, take_steps
 from memleak.diagnosis.sites import Place, Places
 from memleak.diagnosis.walk import Walk, find_roots
 from memleak.diagnosis.weights import BUFFERS, add_growing_holders, weigh
 from memleak.model.results import COUNTED_RESOURCES
 from memleak.model.stacks import Stack, is_harness_file, is_user_file, stack_of
+from memleak.recording.records import Evidence
 
 _TRACEMALLOC_FRAMES = 40
 _FORMATTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
@@ -41,6 +43,9 @@ def investigate_host(
     is_heap = suspect.name in ("python", "native")
     is_counted = suspect.rule.resource in COUNTED_RESOURCES
     wanted = int(min(128, max(16, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
+    if suspect.name == "copied":  # a search for holders would copy every page that it read
+        steps, gained = yield from _changes_by_line(2, read)
+        return _with_sites(evidence, suspect, places, steps, _without_temporaries(gained))
     before = weigh(workload)
     if is_heap:
         steps, gained = yield from _python_allocations(wanted, collect)
@@ -70,7 +75,12 @@ def investigate_host(
         evidence.retainers = evidence.retainers or [_NOT_PYTHON]
         steps, gained = yield from _changes_by_line(wanted, read)
         gained = _without_temporaries(gained)
+    return _with_sites(evidence, suspect, places, steps, gained)
 
+
+def _with_sites(
+    evidence: Evidence, suspect: Suspect, places: Places, steps: int, gained: Counter[Stack]
+) -> Evidence:
     sizes = places.group(gained)
     largest = max(sizes.values(), default=0)
     # Lines that only take turns holding the newest temporary gain a little by chance.
@@ -105,8 +115,7 @@ def _python_allocations(
         sizes: Counter[Stack] = Counter()
         for statistic in tracemalloc.take_snapshot().statistics("traceback"):
             stack = tuple((frame.filename, frame.lineno, "") for frame in reversed(statistic.traceback))
-            ours = next((file for file, _, _ in stack if is_harness_file(file) or is_user_file(file)), "")
-            if not (is_harness_file(ours) and ("diagnosis" in ours or is_harness_file(stack[0][0]))):
+            if not is_harness_file(stack[0][0]) and all(file != __file__ for file, _, _ in stack):
                 sizes[stack] += statistic.size
         return sizes
 
@@ -133,6 +142,7 @@ class _LineMeter:
         self._read = read
         self._line: Stack = ()
         self._last = 0
+        self._budget = PHASE_SECONDS  # for the readings, since one step may run thousands of lines
 
     def resume(self) -> None:
         frame: FrameType | None = sys._getframe()
@@ -155,10 +165,11 @@ class _LineMeter:
             frame = frame.f_back
 
     def _settle(self) -> None:
-        now = self._read()
-        if self._line:
-            self.changes[self._line] += now - self._last
-        self._last = now
+        if self._budget > 0:
+            start, now = time.monotonic(), self._read()
+            if self._line:
+                self.changes[self._line] += now - self._last
+            self._last, self._budget = now, self._budget - (time.monotonic() - start)
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         if not is_user_file(frame.f_code.co_filename):

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from memleak.devices.tensors import is_node_type, is_tensor
-from memleak.diagnosis.evidence import Bound
 from memleak.diagnosis.walk import Visit, named_links
+from memleak.recording.records import Bound
 
 LRU_CACHE: Any = type(functools.lru_cache(maxsize=1)(len))
 _COLLECTIONS: tuple[Any, ...] = (list, deque, set, frozenset, dict, tuple)
@@ -47,6 +47,7 @@ class Path:
     things: list[Any]
     labels: list[str] = field(default_factory=list)  # labels[i] leads from things[i] to things[i + 1]
     bound: Bound | None = None
+    has_collection: bool = False
 
     @property
     def shape(self) -> str:
@@ -208,7 +209,7 @@ class PathWriter:
         capacity = _capacity(thing)
         if capacity is None:
             return None
-        items, most = capacity
+        (items, most), path.has_collection = capacity, True
         if most is not None and items < most and path.bound is None:
             path.bound = Bound(_joined(segments), items, most)
         kind = "lru_cache" if type(thing) is LRU_CACHE else type(thing).__name__

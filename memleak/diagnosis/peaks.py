@@ -73,8 +73,8 @@ class PeakTracer:
         self._find_gpus()
 
     def _find_gpus(self) -> None:
-        for probe in registry.gpu_probes() if self._follows_gpus else ():
-            if probe.device not in self._peaks and probe.is_in_use():
+        for probe in registry.started_probes() if self._follows_gpus else ():
+            if probe.is_gpu and probe.device not in self._peaks and probe.is_in_use():
                 self._peaks[probe.device] = _GpuPeaks(probe)
 
     def after_step(self, step: int) -> None:

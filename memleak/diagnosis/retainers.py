@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from memleak.devices.tensors import is_tensor, storages_of
-from memleak.diagnosis.evidence import Evidence
 from memleak.diagnosis.hints import CALLBACK, CPP_ONLY, HANDLES, hint_for, hint_for_loop
 from memleak.diagnosis.paths import Path, PathWriter, type_name
 from memleak.diagnosis.walk import Visit, Walk, find_roots, is_opaque_type, referents
 from memleak.model.stacks import Block, is_user_file
 from memleak.probes.collector import Collector
+from memleak.recording.records import Evidence
 
 MAX_RETAINERS = 10
 _SAMPLE = 100  # paths written in full; the other blocks are taken to be like them

@@ -79,7 +79,7 @@ def _describe_library_frame(frame: Frame) -> str:
     file, line, function = frame
     if file == BACKWARD:
         return f"the backward pass ({function})" if function else "the backward pass"
-    short = re.split(r"-packages[/\\]|/lib/python[0-9.]+/", file)[-1]
+    short = re.split(r"-packages/|/lib/python[0-9.]+/", file)[-1]
     return f"{short}:{line}"
 
 
@@ -89,12 +89,11 @@ def _matches(pattern: str, frames: Sequence[Frame], depth: int) -> bool:
     Further out, a framework's training loop would match every leak of its users.
     """
     path, _, line = pattern.rpartition(":") if re.search(r":\d+$", pattern) else (pattern, "", "")
-    path = path.replace("\\", "/").removeprefix("./").strip("/")
+    path = path.removeprefix("./").strip("/")
     spellings = {path, path if path.endswith(".py") else path.replace(".", "/")}
     globs = [f"*/{spelling}{ending}" for spelling in spellings for ending in ("", ".py", "/*")]
     return any(
-        line in ("", str(number))
-        and any(fnmatch.fnmatch("/" + file.replace("\\", "/"), glob) for glob in globs)
+        line in ("", str(number)) and any(fnmatch.fnmatch(f"/{file}", glob) for glob in globs)
         for file, number, _ in (frames if line else frames[: depth + 1])
     )
 

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable
 
 from memleak.devices.base import Meter, TensorProbe
-from memleak.diagnosis.evidence import PHASE_SECONDS, Evidence, Investigation, take_steps
 from memleak.diagnosis.hints import hint_for_loop
+from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation, take_steps
 from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
 from memleak.diagnosis.sites import Census, Place, Places, growing_places, reference_census
 from memleak.diagnosis.walk import is_array
 from memleak.model.stacks import Stack
+from memleak.recording.records import Evidence
 
 _ENOUGH_CENSUSES = 4
 _CENSUS_SPACING = 2 ** (1 / 4)  # on a GPU each one takes a snapshot, so they thin out as the run goes on

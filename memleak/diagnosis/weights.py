@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from memleak.devices.tensors import is_node_type, is_tensor, storages_of
-from memleak.diagnosis.evidence import Evidence
 from memleak.diagnosis.hints import hint_for
 from memleak.diagnosis.paths import Path, PathWriter, length_of
 from memleak.diagnosis.walk import LEAVES, Visit, Walk, find_roots, is_array, is_opaque_type
+from memleak.recording.records import Evidence
 
 # Rough sizes: the weights only rank the holders, and are never reported.
 _OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES, _HANDLE_BYTES = 64, 16, 500, 2048

@@ -1,7 +1,6 @@
 """Builds the emulator against the installed torch, once, and caches it."""
 
 import re
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -20,8 +19,6 @@ _CUDA_BUILD = "pip install --force-reinstall torch, from PyPI. It needs no GPU a
 
 def build_emulator() -> Path:
     """Return the folder that holds the emulator's libraries, or raise with the cure."""
-    if sys.platform != "linux":
-        raise UsageError("The emulated GPU needs Linux. Use --device cpu or sim.")
     try:
         torch = installed_torch()
         if not torch.cuda or torch.cuda < 12_000:

@@ -4,78 +4,81 @@ import dataclasses
 import functools
 import json
 import math
-import types
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_origin
+
+import cattrs
+from cattrs.cols import list_structure_factory, mapping_structure_factory
+from cattrs.gen import make_dict_structure_fn
 
 from memleak.model.errors import UsageError, suggest
 from memleak.model.files import read_text
 from memleak.model.results import SCHEMA, Report
 
 T = TypeVar("T")
-_TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}
-# JSON has no numbers for these, and strict parsers reject Python's spelling.
-_NON_FINITE = ("nan", "inf", "-inf")
-_hints = functools.cache(get_type_hints)
+_Hook = Callable[[Any, Any], Any]
+
+
+def _only(wanted: str, holds: Callable[[Any], bool], hook: _Hook = lambda value, _: value) -> _Hook:
+    """Return a hook that refuses other values. cattrs would convert them, and take "40" for 40."""
+
+    def structure(value: Any, kind: Any) -> Any:
+        if not holds(value):
+            raise ValueError(f"must be {wanted}, not {json.dumps(value)[:60]}.")
+        return hook(value, kind)
+
+    return structure
+
+
+def _is(*kinds: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in kinds
+
+
+@functools.cache
+def _converter(strict: bool) -> cattrs.Converter:
+    converter = cattrs.Converter(forbid_extra_keys=strict)
+    # JSON has no numbers for these, and strict parsers reject Python's spelling.
+    converter.register_unstructure_hook(float, lambda value: value if math.isfinite(value) else str(value))
+    number, register = _only("a number", _is(int, float)), converter.register_structure_hook
+    register(float, lambda value, _: float(value) if value in ("nan", "inf", "-inf") else number(value, _))
+    register(int, _only("a whole number", _is(int)))
+    register(bool, _only("true or false", _is(bool)))
+    register(str | int, _only("a string or a whole number", _is(str, int)))
+    converter.register_structure_hook_func(lambda kind: kind is str, _only("a string", _is(str)))
+    containers: list[tuple[Callable[[Any], bool], str, type, Any]] = [
+        (lambda kind: get_origin(kind) is list, "a list", list, list_structure_factory),
+        (lambda kind: get_origin(kind) is dict, "an object", dict, mapping_structure_factory),
+        (dataclasses.is_dataclass, "an object", dict, make_dict_structure_fn),
+    ]
+    for applies, wanted, plain, factory in containers:
+        converter.register_structure_hook_factory(
+            applies, lambda kind, *, w=wanted, p=plain, f=factory: _only(w, _is(p), f(kind, converter))
+        )
+    return converter
 
 
 def to_plain(value: Any) -> Any:
     """Turn dataclasses into what `json.dumps` takes."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: to_plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return value
+    return _converter(True).unstructure(value)
 
 
-def from_plain(kind: type[T], value: Any, where: str = "", *, strict: bool = True) -> T:
+def from_plain(kind: type[T], value: Any, *, strict: bool = True) -> T:
     """Build `kind` from parsed JSON, naming the place of any mistake. `strict` refuses unknown keys."""
-    return cast(T, _convert(kind, value, where, strict))
+    try:
+        return _converter(strict).structure(value, kind)
+    except cattrs.BaseValidationError as error:
+        problem, _, path = cattrs.transform_error(error, format_exception=_explain)[-1].rpartition(" @ $")
+        place = re.sub(r"\['(.*?)'\]", r".\1", path).lstrip(".") or "the top level"
+        raise UsageError(f"{place} {problem}") from None
 
 
-def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        if value is None and type(None) in arguments:
-            return None
-        exact = type(value) in arguments
-        return _convert(type(value) if exact else arguments[0], value, where, strict)
-    if origin is Literal:
-        _require(value in arguments, where, f"one of {', '.join(arguments)}", value)
-        return value
-    if origin is list:
-        _require(isinstance(value, list), where, "a list", value)
-        return [_convert(arguments[0], item, f"{where}[{i}]", strict) for i, item in enumerate(value)]
-    if origin is dict:
-        _require(isinstance(value, dict), where, "an object", value)
-        return {key: _convert(arguments[1], item, f"{where}.{key}", strict) for key, item in value.items()}
-    if dataclasses.is_dataclass(kind):
-        return _build(kind, value, where, strict)
-    if kind is float and value in _NON_FINITE:
-        return float(value)
-    _require(type(value) is kind or (kind is float and type(value) is int), where, _TYPE_NAMES[kind], value)
-    return value
-
-
-def _build(kind: Any, value: Any, where: str, strict: bool) -> Any:
-    _require(isinstance(value, dict), where, "an object", value)
-    hints, place = _hints(kind), where.lstrip(".") or "the top level"
-    for key in value:
-        if strict and key not in hints:
-            raise UsageError(f"unknown key {key!r} in {place}. {suggest(key, hints)}")
-    for field in dataclasses.fields(kind):
-        if field.name not in value and field.default is field.default_factory is dataclasses.MISSING:
-            raise UsageError(f"{place} lacks the key {field.name!r}.")
-    return kind(**{k: _convert(hints[k], v, f"{where}.{k}", strict) for k, v in value.items() if k in hints})
-
-
-def _require(holds: bool, where: str, wanted: str, value: Any) -> None:
-    if not holds:
-        raise UsageError(f"{where.lstrip('.')} must be {wanted}, not {json.dumps(value)[:60]}.")
+def _explain(error: BaseException, _: object) -> str:
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        key, known = min(error.extra_fields), (field.name for field in dataclasses.fields(error.cl))
+        return f"has the unknown key {key!r}. {suggest(key, known)}"
+    return "is a key that the file lacks." if isinstance(error, KeyError) else str(error)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import platform
 import sys
 from importlib import metadata
 
-import memleak
+from memleak.model import __version__
 
 
 def torch_version() -> str:
@@ -19,7 +19,7 @@ def torch_version() -> str:
 
 def describe_environment() -> dict[str, str]:
     return {
-        "memleak": memleak.__version__,
+        "memleak": __version__,
         "torch": torch_version(),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

@@ -50,14 +50,15 @@ def require_writable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, is_durable: bool = True) -> Iterator[Path]:
     """Give a temporary path that replaces `path` only if the block ends well."""
     target = path.resolve()
     temporary = _sibling(target)
     try:
         yield temporary
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
+        if is_durable:
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)

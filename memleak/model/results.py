@@ -1,20 +1,25 @@
 """What a run produces: plain frozen data, whose field names are those of the JSON form."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
+from memleak import model
 from memleak.model.errors import CheckFailed
 
 SCHEMA = 1
 
 Verdict = Literal["pass", "fail", "inconclusive", "error", "skipped"]
 Kind = Literal["growth", "cycle", "limit", "checkpoint_bloat", "fragmentation", "regression"]
-Resource = Literal["tensor", "graph", "python", "native", "fd", "thread", "process", "checkpoint"]
+Resource = Literal["tensor", "graph", "python", "native", "fd", "thread", "process", "checkpoint", "copied"]
 Values = Literal["exact", "partial", "unknown-read"]
 KINDS: tuple[str, ...] = get_args(Kind)
 RESOURCES: tuple[str, ...] = get_args(Resource)
 COUNTED_RESOURCES = ("fd", "thread", "process")  # the others are measured in bytes
+UNDECIDED: Verdict = "inconclusive"  # the verdict of a draft, until `decide` has seen it
+PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_bytes")
+ALLOCATOR_METRICS = ("reserved_bytes", "allocated_bytes", "inactive_split_bytes", "workspace_bytes")
+BUILT_IN_METRICS = (*PEAK_METRICS, *ALLOCATOR_METRICS, "file_bytes", "tensor_bytes", "wasted_bytes")
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Finding:
     metric: str | None = None
     value: float | None = None
     limit: float | None = None
+    process: str | None = None  # the child in which it was found
 
     def matches(self, expectation: str) -> bool:
         """Say whether this is what `growth`, `growth:tensor` or `limit:peak_bytes` asks for."""
@@ -61,6 +67,7 @@ class Series:
     unit: Literal["bytes", "count"]
     steps: list[int]
     values: list[int]
+    process: str | None = None  # of a child that has a finding
 
 
 @dataclass(frozen=True)
@@ -104,10 +111,21 @@ class Result:
     def raise_for_findings(self) -> None:
         """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""
         if self.verdict != "pass":
-            from memleak.render.text import describe
-
             __tracebackhide__ = True
-            raise CheckFailed(describe(self))
+            raise CheckFailed(model.describe(self))
+
+
+def decide(
+    draft: Result, *, doubt: str | None = None, error: str | None = None, findings_stand: bool = True
+) -> Result:
+    """Return the draft with its verdict. Every pass, fail and inconclusive comes from here.
+
+    `doubt` says why it cannot pass, and `error` why the work broke off. Findings outrank both if they stand.
+    """
+    verdict: Verdict = "error" if error else "inconclusive" if doubt else "pass"
+    if draft.findings and findings_stand:
+        verdict = "fail"
+    return replace(draft, verdict=verdict, ok=verdict == "pass", reason=error or doubt or None)
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,12 @@ Stack = tuple[Frame, ...]  # innermost first
 BACKWARD = "<backward pass>"  # stands for the frames that the autograd thread does not have
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_PROBES = os.path.join(_PACKAGE, "devices", "")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Snapshots come from other machines, so installed code is told by the shape of its path.
-_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]|[\\/]lib[\\/]python\d\.\d+t?[\\/]|\\Lib\\")
-_COLLECTIVES = re.compile(r"torch/(distributed|autograd|nn/parallel)/|memleak/runner/board")
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python\d\.\d+t?/")
+_COLLECTIVES = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 _LAUNCHERS = ("memleak", "pytest", "py.test", "torchrun")
-_workload_files: set[str] = set()
+claimed_files: set[str] = set()
 
 
 class Block(NamedTuple):
@@ -30,20 +29,20 @@ class Block(NamedTuple):
 
 def claim_as_user_code(file: str) -> None:
     """Count a workload's file as the user's, even where it is installed."""
-    _workload_files.add(file)
+    claimed_files.add(file)
     is_user_file.cache_clear()
 
 
 @functools.lru_cache(maxsize=4096)
 def is_harness_file(file: str) -> bool:
-    """The kernels and scenarios are measured like anyone's code, so they are not the harness."""
+    """Say whether a file is memleak's own. The kernels and scenarios are measured like anyone's code."""
     folder = file.removeprefix(_PACKAGE + os.sep).partition(os.sep)[0]
     return file.startswith(_PACKAGE + os.sep) and folder not in ("kernels", "scenarios")
 
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(file: str) -> bool:
-    if file in _workload_files or file.startswith(_PACKAGE + os.sep):
+    if file in claimed_files or file.startswith(_PACKAGE + os.sep):
         return not is_harness_file(file)
     if file.startswith("<"):
         return file.startswith(("<stdin", "<ipython", "<python-input", "<doctest"))
@@ -56,9 +55,7 @@ def waits_for_other_ranks(innermost_file: str) -> bool:
 
 
 def without_harness(stack: Stack) -> list[Frame]:
-    """Drop memleak's frames, and whatever a probe called to do the allocation."""
-    probes = [index for index, frame in enumerate(stack) if frame[0].startswith(_PROBES)]
-    return [frame for frame in stack[probes[-1] if probes else 0 :] if not is_harness_file(frame[0])]
+    return [frame for frame in stack if not is_harness_file(frame[0])]
 
 
 def stack_of(frame: FrameType | None) -> Stack:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import hashlib
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -54,13 +53,10 @@ def _is_intact(library: Path) -> bool:
 
 def load_library(source: Path, flags: Callable[[], list[str]]) -> ctypes.PyDLL:
     """Return the library of one source file, from the cache or, failing that, from a throwaway build."""
-    if os.name != "posix":
-        raise BuildError("it needs a POSIX system")
-    lookup = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
 
     def load_from(folder: Path) -> ctypes.PyDLL:
         library = folder / f"{source.stem}-{key_of([source])}.so"
-        ensure_built(library, lambda output: compile_library(output, "-O2", source, *flags(), *lookup))
+        ensure_built(library, lambda output: compile_library(output, "-O2", source, *flags()))
         return ctypes.PyDLL(str(library))
 
     with contextlib.suppress(OSError):

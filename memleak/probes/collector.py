@@ -1,8 +1,10 @@
 """Runs the cycle collector cheaply, and counts the tensor bytes that only it frees."""
 
+import contextlib
 import gc
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from memleak.devices.base import TensorProbe
@@ -22,8 +24,9 @@ class Collector:
     """
 
     _has_frozen = False  # measurements nest, and only the outermost freezes
-    _has_frozen_the_workloads = False  # objects, after a full collection that someone else started
+    _has_refrozen = False  # the workload's objects too, after a full collection that someone else started
     _is_ours = False
+    has_inherited = False  # objects, from a parent that forked
 
     def __init__(self, probes: list[TensorProbe]) -> None:
         self.probes = probes
@@ -38,8 +41,14 @@ class Collector:
     def close(self) -> None:
         gc.callbacks.remove(self._on_collection)
         if self._may_freeze:
-            Collector._has_frozen = Collector._has_frozen_the_workloads = False
+            Collector._has_frozen = Collector._has_refrozen = False
             gc.unfreeze()
+
+    @staticmethod
+    def freeze_inherited() -> None:
+        """Call in a forked child. A collection writes to each object that it scans, which copies its page."""
+        Collector.has_inherited = Collector._has_frozen = True  # for good, so that no measurement thaws them
+        gc.freeze()
 
     @staticmethod
     def collect() -> None:
@@ -54,7 +63,7 @@ class Collector:
     @staticmethod
     def recent_objects() -> list[Any]:
         """Return at least the objects that the workload's steps made. `gc.get_objects` omits frozen ones."""
-        if not Collector._has_frozen_the_workloads:
+        if not Collector._has_refrozen:
             return gc.get_objects()
         gc.unfreeze()
         try:
@@ -73,9 +82,21 @@ class Collector:
             # Code that calls gc.collect() itself has dealt with its cycles, so nothing is counted.
             if self._may_freeze:
                 (gc.unfreeze if phase == "start" else gc.freeze)()
-                Collector._has_frozen_the_workloads = True
+                Collector._has_refrozen = True
         elif phase == "start":
             self._before = [(probe, probe.freed_bytes()) for probe in self.probes]
         else:
             for probe, before in self._before:
                 self.collected[probe.device] += max(0, probe.freed_bytes() - before)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Hold off collections, which would scan the millions of objects of a search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -25,7 +24,7 @@ class _Mallinfo(ctypes.Structure):
 @functools.cache
 def native_heap_reader() -> Callable[[], int] | None:
     """Return a reader of malloc's bytes less those of tensors, or None where glibc cannot say."""
-    mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None) if os.name == "posix" else None
+    mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None)
     if mallinfo is None:
         return None
     mallinfo.restype = _Mallinfo
@@ -62,11 +61,8 @@ def native_heap_reader() -> Callable[[], int] | None:
 @functools.cache
 def python_heap_reader() -> Callable[[], int]:
     """Return a reader of the bytes in Python objects of up to 512 bytes. Larger ones lie in the C heap."""
-    try:
-        libc, write_statistics = ctypes.PyDLL(None), ctypes.pythonapi["_PyObject_DebugMallocStats"]
-        libc.fmemopen.restype = ctypes.c_void_p
-    except (AttributeError, OSError, TypeError):
-        return lambda: sys.getallocatedblocks() * _TYPICAL_OBJECT_BYTES
+    libc, write_statistics = ctypes.PyDLL(None), ctypes.pythonapi["_PyObject_DebugMallocStats"]
+    libc.fmemopen.restype = ctypes.c_void_p
     text = ctypes.create_string_buffer(16384)
     pattern = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
 

@@ -1,6 +1,5 @@
 """Counters of the process: heaps, shared memory, descriptors, threads and children."""
 
-import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -9,29 +8,34 @@ from pathlib import Path
 import psutil
 
 from memleak.devices.cuda import pinned_bytes
+from memleak.probes.collector import Collector
 from memleak.probes.heap import native_heap_reader, python_heap_reader
 
 _SHARED_MAPPING = re.compile(
     rb"^(\w+)-(\w+) ...s \S+ \S+ \S+ +/(dev/shm/|dev/zero|memfd:|SYSV)", re.MULTILINE
 )
+_MEMORY_TOTALS = Path("/proc/self/smaps_rollup")
 _RESIDENT_SHARED = re.compile(rb"RssShmem:\s*(\d+)")
 
 
 class HostProbe:
+    """Readers by series name. `heaps` has those that memleak's own work moves too."""
+
     def __init__(self) -> None:
         process = self._process = psutil.Process()
         self._shared = (b"0", 0)
         self.heaps: dict[str, Callable[[], int]] = {"python": python_heap_reader()}
         if native := native_heap_reader():
             self.heaps["native"] = native
+        if Collector.has_inherited and _MEMORY_TOTALS.exists():
+            self.heaps["copied"] = _copied_bytes
         self.readers: dict[str, Callable[[], int]] = {
             "rss": lambda: process.memory_info().rss,
-            "fd": getattr(process, "num_fds", None) or getattr(process, "num_handles"),  # noqa: B009
+            "fd": process.num_fds,
             "thread": process.num_threads,
             "process": self._children,
+            "shared": self._shared_bytes,
         }
-        if os.path.exists("/proc/self/maps"):
-            self.readers["shared"] = self._shared_bytes
 
     def read(self) -> dict[str, int]:
         """Return all but the heaps, which this very call would disturb."""
@@ -41,11 +45,10 @@ class HostProbe:
         return counters
 
     def _children(self) -> int:
-        if hasattr(os, "waitid"):  # a microsecond, where listing them takes milliseconds
-            try:
-                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            except ChildProcessError:
-                return 0
+        try:  # a microsecond, where listing them takes milliseconds
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return 0
         return len(self._process.children(recursive=True))
 
     def _shared_bytes(self) -> int:
@@ -62,10 +65,10 @@ class HostProbe:
         return self._shared[1]
 
 
-def descriptor_limit() -> int | None:
-    with contextlib.suppress(ImportError):
-        import resource
+def _copied_bytes() -> int:
+    """Return a level that rises with each inherited page that a forked process no longer shares.
 
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return limit if limit > 0 else None
-    return None
+    New memory raises both of the counters that it is made of, and a copied page only the first.
+    """
+    sizes = dict(re.findall(rb"(\w+): +(\d+)", _MEMORY_TOTALS.read_bytes()))
+    return 1024 * (int(sizes[b"Private_Dirty"]) - int(sizes[b"Anonymous"]))

@@ -118,13 +118,13 @@ class _Plugin:
             and not hasattr(self._config, "workerinput")
             and not self._config.option.collectonly
         ):
-            from memleak.pytest_plugin.closing import write_files
+            from memleak.pytest_plugin.summary import write_files
 
             write_files(session, self._reported)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._reported:
-            from memleak.pytest_plugin.closing import show_summary
+            from memleak.pytest_plugin.summary import show_summary
 
             show_summary(terminalreporter, self._reported)
 

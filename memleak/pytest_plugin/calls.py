@@ -1,4 +1,4 @@
-"""Puts a trial around the call of a test, whatever its style, and fails the test within that call."""
+"""Puts a measurement around the call of a test, whatever its style, and fails the test within that call."""
 
 import asyncio
 import contextlib
@@ -12,15 +12,13 @@ import pytest
 
 from memleak.model.documents import to_plain
 from memleak.model.errors import UsageError
-from memleak.model.results import Result
+from memleak.model.results import UNDECIDED, Result, decide
 from memleak.pytest_plugin import RESULTS
 from memleak.pytest_plugin.fixture import Probe
-from memleak.pytest_plugin.markers import Wishes, read_markers
+from memleak.pytest_plugin.markers import MarkerOptions, read_markers
+from memleak.pytest_plugin.measured_test import MeasuredTest
 from memleak.pytest_plugin.suite import suite_of
-from memleak.pytest_plugin.trial import NOT_REPEATABLE, Trial
 from memleak.render.text import describe
-
-_NOT_MEASURABLE = "The test could not be measured"
 
 
 @contextlib.contextmanager
@@ -28,9 +26,9 @@ def measured_call(item: pytest.Item) -> Iterator[None]:
     __tracebackhide__ = True
     problem = None
     try:
-        wishes = read_markers(item, suite_of(item.config).settings)
-        is_marked = wishes.repeats or wishes.inspects_checkpoints or wishes.peak_limit is not None
-        trial = Trial(item, wishes) if is_marked and isinstance(item, pytest.Function) else None
+        options = read_markers(item, suite_of(item.config).settings)
+        is_marked = options.repeats or options.inspects_checkpoints or options.peak_limit is not None
+        test = MeasuredTest(item, options) if is_marked and isinstance(item, pytest.Function) else None
     except UsageError as error:
         problem = str(error)
     if problem:
@@ -39,13 +37,15 @@ def measured_call(item: pytest.Item) -> Iterator[None]:
     results: list[Result] = []
     try:
         with pytest.MonkeyPatch.context() as patches:
-            if trial and isinstance(item, pytest.Function):
-                _intercept(item, trial, wishes, patches)
+            if test and isinstance(item, pytest.Function):
+                _intercept(item, test, options, patches)
             yield
         # unittest keeps a failure or a skip to itself until the report is made.
         if is_marked and not getattr(item, "_excinfo", None):
-            results.append(trial.result() if trial and trial.has_run else _unmeasured(item))
-        failures = [result for result in results if not result.ok and not _is_excused(result, wishes)]
+            results.append(test.result() if test and test.has_run else _unmeasured(item))
+        # Nobody asked for this very test to be repeated, so it keeps its outcome if it cannot be.
+        is_excused = options.is_suite_wide and not (test and test.has_run and test.is_repeatable)
+        failures = [result for result in results if result.findings or not (result.ok or is_excused)]
     finally:
         _attach(item, results + (probe.results if isinstance(probe, Probe) else []))
     failures += probe.against_baseline if isinstance(probe, Probe) else []
@@ -60,12 +60,7 @@ def _unmeasured(item: pytest.Item) -> Result:
         cause = "it never called the benchmark fixture"
     else:
         cause = "another plugin ran it without calling its function"
-    return Result(item.nodeid, "inconclusive", reason=f"{_NOT_MEASURABLE}: {cause}.")
-
-
-def _is_excused(result: Result, wishes: Wishes) -> bool:
-    """Nobody asked for this very test to be repeated, so it keeps its outcome if it cannot be."""
-    return wishes.is_suite_wide and (result.reason or "").startswith((NOT_REPEATABLE, _NOT_MEASURABLE))
+    return decide(Result(item.nodeid, UNDECIDED), doubt=f"The test could not be measured: {cause}.")
 
 
 def _attach(item: pytest.Item, results: list[Result]) -> None:
@@ -83,13 +78,15 @@ def _attach(item: pytest.Item, results: list[Result]) -> None:
             benchmark.extra_info |= {prefix + name: value for name, value in figures.items()}  # type: ignore[union-attr]
 
 
-def _intercept(item: pytest.Function, trial: Trial, wishes: Wishes, patches: pytest.MonkeyPatch) -> None:
+def _intercept(
+    item: pytest.Function, test: MeasuredTest, options: MarkerOptions, patches: pytest.MonkeyPatch
+) -> None:
     benchmark = item.funcargs.get("benchmark")
-    if hasattr(benchmark, "pedantic") and (wishes.repeats or wishes.peak_limit is not None):
-        _intercept_benchmark(benchmark, trial)
+    if hasattr(benchmark, "pedantic") and (options.repeats or options.peak_limit is not None):
+        _intercept_benchmark(benchmark, test)
         return
     is_async = inspect.iscoroutinefunction(item.obj)
-    measured = _measured_async(item.obj, trial) if is_async else _measured(item.obj, trial)
+    measured = _measured_async(item.obj, test) if is_async else _measured(item.obj, test)
     if isinstance(item.instance, unittest.TestCase) and is_async:  # these are looked up on the instance
         patches.setattr(item.instance, item.name, measured)
     patches.setattr(item, "obj", measured)
@@ -102,28 +99,28 @@ def _like(body: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _measured(body: Callable[..., Any], trial: Trial) -> Callable[..., Any]:
+def _measured(body: Callable[..., Any], test: MeasuredTest) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         call, value = functools.partial(body, *args, **kwargs), None
-        with trial.attempts(call) as attempts:
+        with test.attempts(call) as attempts:
             for attempt in attempts:
                 value = None  # the last run's result must not count towards this run's peak
                 with attempt:
                     value = call()
                 if inspect.isawaitable(value):  # a plugin will run it later, out of our sight
-                    trial.has_run = False
+                    test.has_run = False
                     break
         return value
 
     return _like(body, run)
 
 
-def _measured_async(body: Callable[..., Any], trial: Trial) -> Callable[..., Any]:
+def _measured_async(body: Callable[..., Any], test: MeasuredTest) -> Callable[..., Any]:
     async def run(*args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         call = functools.partial(body, *args, **kwargs)
-        with trial.attempts(call) as attempts:
+        with test.attempts(call) as attempts:
             for attempt in attempts:
                 with attempt:
                     await call()
@@ -134,7 +131,7 @@ def _measured_async(body: Callable[..., Any], trial: Trial) -> Callable[..., Any
     return _like(body, run)
 
 
-def _intercept_benchmark(benchmark: Any, trial: Trial) -> None:
+def _intercept_benchmark(benchmark: Any, test: MeasuredTest) -> None:
     """Memory gets a pass of its own, before calibration can multiply a leak."""
 
     class Measured(type(benchmark)):  # type: ignore[misc]
@@ -142,7 +139,7 @@ def _intercept_benchmark(benchmark: Any, trial: Trial) -> None:
             def one_round() -> None:  # a result that outlived its step would hide the next step's peak
                 function(*args, **kwargs)
 
-            _measured(one_round, trial)()
+            _measured(one_round, test)()
             return super().__call__(function, *args, **kwargs)
 
         def pedantic(
@@ -160,7 +157,7 @@ def _intercept_benchmark(benchmark: Any, trial: Trial) -> None:
                 if teardown := options.get("teardown"):
                     teardown(*round_args, **round_kwargs)
 
-            _measured(one_round, trial)()
+            _measured(one_round, test)()
             return super().pedantic(target, args, kwargs, setup, *rest, **options)
 
     benchmark.__class__ = Measured

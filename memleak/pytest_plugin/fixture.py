@@ -11,8 +11,8 @@ from memleak import api
 from memleak.devices import registry
 from memleak.model.errors import UsageError, suggest
 from memleak.model.results import Result
+from memleak.pytest_plugin.measured_test import result_of_usage
 from memleak.pytest_plugin.suite import suite_of
-from memleak.pytest_plugin.trial import result_of_usage
 
 _CHECK_OPTIONS = ("device", "steps", "warmup", "max_time", "limits", "tolerate", "ignore")
 

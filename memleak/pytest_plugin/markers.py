@@ -18,7 +18,7 @@ _ARGUMENTS = {
 
 
 @dataclass
-class Wishes:
+class MarkerOptions:
     """What the markers on one test ask for."""
 
     settings: Settings
@@ -53,25 +53,25 @@ def _arguments(mark: pytest.Mark) -> dict[str, Any]:
     return arguments
 
 
-def read_markers(item: pytest.Item, settings: Settings) -> Wishes:
+def read_markers(item: pytest.Item, settings: Settings) -> MarkerOptions:
     """Nearer markers win. Of two peak limits side by side, the lower counts."""
-    wishes = Wishes(settings)
+    options = MarkerOptions(settings)
     for level in _marks_by_level(item):
         peaks = []
         for mark in level:
             arguments = _arguments(mark)
             if mark.name == "memleak_peak":
                 peaks.append(arguments.pop("limit"))
-            wishes.settings = wishes.settings.updated(**arguments)
-            wishes.own_limits += arguments.get("limits") or ()
-            wishes.repeats |= mark.name == "memleak"
-            wishes.inspects_checkpoints |= mark.name == "memleak_checkpoint"
-        wishes.peak_limit = min(peaks, default=wishes.peak_limit)
+            options.settings = options.settings.updated(**arguments)
+            options.own_limits += arguments.get("limits") or ()
+            options.repeats |= mark.name == "memleak"
+            options.inspects_checkpoints |= mark.name == "memleak_checkpoint"
+        options.peak_limit = min(peaks, default=options.peak_limit)
     # A test with the fixture does its own measuring.
     if (
         option(item.config, "all")
-        and not wishes.repeats
+        and not options.repeats
         and "memleak_probe" not in getattr(item, "fixturenames", ())
     ):
-        wishes.repeats = wishes.is_suite_wide = True
-    return wishes
+        options.repeats = options.is_suite_wide = True
+    return options

@@ -50,10 +50,9 @@ def suite_of(config: pytest.Config) -> Suite:
 def _read(config: pytest.Config) -> Suite:
     settings = load_settings(config.rootpath).updated(device=option(config, "device") or None)
     if settings.device not in ("auto", "cpu"):
-        from memleak.devices import registry, sim
+        from memleak.devices import registry
 
-        if registry.resolve(settings.device) == "sim":
-            sim.register()
+        registry.activate(settings.device)
     reports = {name: str(path) for name in REPORTS if (path := option(config, name))}
     for report in reports.values():
         require_writable(Path(report))

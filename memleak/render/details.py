@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from memleak.model.results import COUNTED_RESOURCES, Finding, Result, Site
+from memleak.model.text import printable
 from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import (
@@ -10,7 +11,6 @@ from memleak.render.wording import (
     first_rows,
     metric_label,
     metric_value,
-    printable,
     printable_lines,
     short_path,
     status_of,

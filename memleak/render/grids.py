@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from memleak.model.results import Result, Table
+from memleak.model.text import printable
 from memleak.render.trends import BARS, result_sparkline
 from memleak.render.wording import (
     device_of,
@@ -11,7 +12,6 @@ from memleak.render.wording import (
     metric_change,
     metric_label,
     metric_value,
-    printable,
     status_of,
     title_of,
 )

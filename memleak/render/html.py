@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jinja2
 
 from memleak.model.results import Report, Result
+from memleak.model.text import printable
 from memleak.render import wording
 from memleak.render.charts import BarChart, Chart, Variant, bar_charts, step_charts, variants_of
 from memleak.render.details import details_of
@@ -50,7 +51,7 @@ def _workloads(results: list[Result]) -> list[_Workload]:
         groups.setdefault(wording.split_variant(result.name)[0], []).append(result)
     workloads = []
     for shared_name, members in groups.items():
-        names = {wording.printable(result.name) for result in members}
+        names = {printable(result.name) for result in members}
         variants = variants_of(members)
         title = names.pop() if len(names) == 1 else shared_name
         charts = step_charts(variants, len(members) / len(results))

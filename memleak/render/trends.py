@@ -15,7 +15,7 @@ def series_at_fault(result: Result, finding: Finding) -> Series | None:
     if finding.kind not in ("growth", *_SERIES_OF_KIND):
         return None
     name = _SERIES_OF_KIND.get(finding.kind, "native" if finding.resource == "graph" else finding.resource)
-    named = [series for series in result.series if series.name == name]
+    named = [series for series in result.series if series.name == name and series.process == finding.process]
     return next((series for series in named if series.device == finding.device), named[0] if named else None)
 
 

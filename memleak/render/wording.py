@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from memleak.model.results import Report, Result
+from memleak.model.text import printable
 from memleak.model.units import format_exact_bytes, format_metric
 
 T = TypeVar("T")
 Tone = Literal["good", "caught", "bad", "unsure", "quiet"]
 MOST_ROWS = 10
-
-# Controls, line separators, direction overrides, lone surrogates and the non-characters that XML forbids.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,6 @@ CAUGHT = Status("CAUGHT", "caught", "caught as expected")
 PASSED = Status("PASS", "good", "passed")
 SKIPPED = Status("SKIPPED", "quiet", "skipped")
 _WORST_FIRST = (FAILED, MISSED, ERROR, INCONCLUSIVE, CAUGHT, PASSED, SKIPPED)
-
-
-def printable(text: str) -> str:
-    """Spell out, as Python would, each character that could act on a terminal or break a file."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> list[str]:

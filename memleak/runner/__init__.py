@@ -1,1 +1,1 @@
-"""Loads a workload, steps it, isolates it, launches ranks and watches scripts."""
+"""Finds workloads by their targets, and runs each in a process of its own."""

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from memleak.analysis.baselines import Comparison, Entry, entry_of, key_of, kind_of_result, update_baseline
-from memleak.analysis.limits import PEAK_METRICS
 from memleak.emulator.launch import emulated_card
 from memleak.model.environment import torch_version
-from memleak.model.results import Result
+from memleak.model.results import PEAK_METRICS, Result
 from memleak.runner.suite import Workload, run_workload
-from memleak.runner.supervisor import Supervisor
+from memleak.supervisor.supervisor import Supervisor
 
-NOT_RECORDED = "It was not recorded in the baseline."
+_NOT_RECORDED = "It was not recorded in the baseline."
 
 
-def record(supervisor: Supervisor, workloads: Sequence[Workload | Result], path: Path) -> list[Result]:
-    """Only workloads that are ok on every rank are written, so a leak never becomes the norm."""
+def record(
+    supervisor: Supervisor, workloads: Sequence[Workload | Result], path: Path
+) -> tuple[list[Result], int]:
+    """Return the results, and how many were written: those ok on every rank, so no leak becomes the norm."""
     entries: dict[tuple[str, str], Entry] = {}
     results = []
     for workload in workloads:
@@ -28,10 +29,10 @@ def record(supervisor: Supervisor, workloads: Sequence[Workload | Result], path:
                 entries[key_of(workload.key, result.rank), kind_of_result(result)] = entry
             results += ranks
         else:
-            results += [dataclasses.replace(result, notes=[*result.notes, NOT_RECORDED]) for result in ranks]
+            results += [dataclasses.replace(result, notes=[*result.notes, _NOT_RECORDED]) for result in ranks]
     if entries:
         update_baseline(path, entries)
-    return results
+    return results, len(entries)
 
 
 def compare(

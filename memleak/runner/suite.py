@@ -1,31 +1,37 @@
 """From targets to results: list the workloads, then run each in its own process."""
 
-import dataclasses
 import os
+import pickle
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memleak.analysis.expectations import with_expectations
-from memleak.analysis.limits import require_measured
-from memleak.analysis.ranks import note_differences
+from memleak.analysis.ranks import merge
 from memleak.emulator.labels import with_card
 from memleak.model.errors import UsageError
 from memleak.model.results import Result
-from memleak.runner.jobs import Job
-from memleak.runner.supervisor import Supervisor
-from memleak.runner.targets import Source, is_plainly_unmarked, sources_of
+from memleak.processes.fork_server import Task
+from memleak.processes.ranks import rank_environments
+from memleak.recording.records import Plan
+from memleak.runner.targets import Job, Source, is_plainly_unmarked, sources_of
 from memleak.settings import Settings, find_project
+from memleak.supervisor.supervisor import Supervisor
 from memleak.workload import Mark
+
+PRELOAD = "memleak.runner.worker:preload"
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One function to measure, with the settings that apply to it."""
+
     source: Source
     function: str
     mark: Mark
     settings: Settings
+    flagged_limits: list[str]
 
     @property
     def name(self) -> str:
@@ -40,10 +46,6 @@ class Workload:
         path = os.path.relpath(os.path.realpath(self.source.path), project.parent if project else Path.cwd())
         return f"{path}:{self.function}"
 
-    @property
-    def expected(self) -> list[str]:
-        return [] if self.source.function else self.mark.expect
-
 
 def find_workloads(
     supervisor: Supervisor, targets: Sequence[str], configured: Settings, flags: Mapping[str, Any]
@@ -55,16 +57,13 @@ def find_workloads(
     for target, sources in by_target.items():
         selected: list[Workload | Result] = []
         for source in sources:
-            if source.function and is_plainly_unmarked(source) and settings.device in ("auto", "cpu"):
-                answer = {source.function: Mark()}  # which spares the user's file a second import
-            else:
-                (answer,) = supervisor.run(Job(supervisor.new_folder(), source, settings))
+            answer = _list(supervisor, source, settings)
             if supervisor.was_interrupted:
                 raise KeyboardInterrupt
             if isinstance(answer, Result):
                 if answer.bad_input:
                     raise UsageError(answer.reason)
-                selected.append(with_card(answer))
+                selected.append(answer)
                 continue
             for function, mark in answer.items():
                 marked = configured.updated(
@@ -74,13 +73,35 @@ def find_workloads(
                     tolerate=mark.tolerate,
                     ignore=mark.ignore,
                 )
-                selected.append(Workload(source, function, mark, marked.updated(**flags)))
+                selected.append(Workload(source, function, mark, marked.updated(**flags), [*flags["limits"]]))
         if not selected:
             raise UsageError(
                 f"No function in {target} is marked with @memleak.scenario. Name one as FILE.py:FUNCTION."
             )
         found |= {item.name: item for item in selected}
     return list(found.values())
+
+
+def _list(supervisor: Supervisor, source: Source, settings: Settings) -> dict[str, Mark] | Result:
+    """Return the marks of the functions that a source selects, or the result of its failed import."""
+    if source.function and is_plainly_unmarked(source) and settings.device in ("auto", "cpu"):
+        return {source.function: Mark()}  # which spares the user's file a second import
+    job = Job(supervisor.new_scratch(), source)
+    (result,) = _run(supervisor, Plan(":".join(filter(None, [source.label, source.function])), settings), job)
+    marks = job.scratch / "marks"
+    return pickle.loads(marks.read_bytes()) if marks.exists() else result
+
+
+def _run(supervisor: Supervisor, plan: Plan, job: Job) -> list[Result]:
+    folders = [job.scratch / "tmp_path", job.scratch / "t"]  # a short name, since sockets are made below it
+    for folder in folders:
+        folder.mkdir()
+    ranks = rank_environments(plan.settings.ranks) if job.function and plan.settings.ranks else []
+    task = Task("memleak.runner.worker:work", (job,))
+    outcomes = supervisor.run(plan, task, ranks, timeout=plan.settings.timeout, keep=bool(job.function))
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    return merge(outcomes, plan)
 
 
 def run_workload(
@@ -96,16 +117,15 @@ def run_workload(
     if supervisor.was_interrupted:
         reason = "It did not run, because memleak was interrupted."
         return [with_card(Result(workload.name, "error", reason=reason))]
-    job = Job(
-        supervisor.new_folder(),
-        workload.source,
+    source, mark = workload.source, workload.mark
+    plan = Plan(
+        workload.name,
         workload.settings,
-        workload.function,
-        workload.mark,
-        by_device or {},
-        snapshot,
+        snapshot=snapshot,
+        expected=[] if source.function else mark.expect,
+        own_limits=[*mark.limits],
+        shared_limits=workload.flagged_limits,
     )
-    results = with_expectations(list(map(with_card, supervisor.run(job))), workload.expected)
-    if results[0].verdict == "skipped" or results[0].bad_input:
-        return [dataclasses.replace(results[0], rank=None)]
-    return note_differences(require_measured(results, workload.mark.limits))
+    return _run(
+        supervisor, plan, Job(supervisor.new_scratch(), source, workload.function, mark, by_device or {})
+    )

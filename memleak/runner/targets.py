@@ -4,10 +4,13 @@ import ast
 import importlib.util
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from memleak.model.errors import UsageError, suggest
+from memleak.workload import Mark
 
 _SCENARIOS = "memleak.scenarios"
 
@@ -21,6 +24,18 @@ class Source:
     path: str | None = None
     function: str | None = None
     is_optional: bool = False  # one of a folder's files, which need not hold any
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker process is to import and call. Without a `function`, it lists what the source selects."""
+
+    scratch: Path
+    source: Source
+    function: str | None = None
+    mark: Mark = field(default_factory=Mark)
+    # Further settings by kind of device, since only the worker finds out what `auto` means.
+    by_device: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 def built_ins() -> dict[str, Path]:

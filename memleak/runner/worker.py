@@ -1,73 +1,59 @@
-"""Does one job in a process of its own."""
+"""The task of a workload's process."""
 
 import contextlib
-import faulthandler
+import dataclasses
 import os
 import pickle
 import random
+import signal
 import sys
-import time
+import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from memleak.devices import registry, sim
 from memleak.model.errors import UsageError
-from memleak.model.files import replacing
-from memleak.model.results import Result
-from memleak.runner import loading, ranks
-from memleak.runner.board import Board, RankEnded
-from memleak.runner.driving import NotAStep, describe_error, drive, result_after_error, user_traceback
-from memleak.runner.jobs import STACK_SIGNAL, Job
-from memleak.runner.session import Ballot, Plan, Session
+from memleak.recording.capture import Capture
+from memleak.recording.folder import Folder
+from memleak.recording.records import Plan, Stop
+from memleak.runner import loading, process_group
+from memleak.runner.targets import Job
+from memleak.session.failures import failure_of
+from memleak.session.session import Session
+from memleak.session.stepping import NotAStep, run_steps
+from memleak.session.supervised import open_capture, refuse
+from memleak.watch.children import follow_children, inherited
 
+preload = registry.cpu_probe
 _kept_alive: list[object] = []  # tearing a workload down can hang or crash, and would tell nothing
 
 
-def work(job: Job) -> None:
-    if job.has_ranks:
-        ranks.launch(job, work_as_rank)
-    else:
-        work_as_rank(job)
-
-
-def work_as_rank(job: Job) -> None:
-    rank = int(os.environ["RANK"]) if job.has_ranks else 0
-    board, pid = Board(job.file("board", rank)), os.getpid()
-    stacks = job.file("stack", rank).open("w")  # open for as long as the process lives
-    faulthandler.enable(stacks, all_threads=False)
-    faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
-    job.file("pid", rank).write_text(str(pid))
-    answer: object
+def work(plan: Plan, folder: Folder, job: Job) -> None:
+    """Measure the job's function or, if it names none, list what its source selects."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # the first to go, when memory runs out
+    # Whatever the workload leaves in temporary files goes with the job's folder.
+    os.environ["TMPDIR"] = tempfile.tempdir = str(job.scratch / "t")
+    capture, pid = open_capture(plan, folder), os.getpid()
     try:
-        answer = _run(job, rank, board) if job.function else _list(job)
+        if job.function:
+            _measure(capture, folder, job)
+        else:
+            registry.activate(plan.settings.device)
+            marks = loading.select(loading.import_source(job.source), job.source)
+            (job.scratch / "marks").write_bytes(pickle.dumps(marks))
     except (UsageError, NotAStep) as error:
-        answer = Result(job.name, "error", reason=str(error), bad_input=True)
+        refuse(capture, str(error))
     except BaseException as error:
-        reason = f"{job.source.label} {describe_error(error)} (while it was imported)."
-        answer = Result(job.name, "error", reason=reason, traceback=user_traceback(error))
-    if os.getpid() == pid:  # a child that the workload forked may end up here too
-        board.show_end()
-        _send(job.file("answer", rank), answer)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    while job.has_ranks and os.getpid() == pid and getattr(answer, "verdict", None) != "error":
-        time.sleep(1)  # leaving would break the others' last collectives, so the supervisor ends all ranks
+        if os.getpid() != pid:  # a child that the workload forked
+            os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 0)
+        capture.status.failure = capture.status.failure or failure_of(error)
+    if os.getpid() == pid:
+        capture.finish()
+        while plan.rank is not None and not capture.status.failure:
+            signal.pause()  # leaving would break the others' last collectives, so the supervisor ends all
     os._exit(0)  # threads and children that the workload left running must not hold it up
-
-
-def _send(path: Path, answer: object) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(pickle.dumps(answer))
-
-
-def _list(job: Job) -> object:
-    device = registry.resolve(job.settings.device)
-    if device == "sim":
-        sim.register()
-    return loading.select(loading.import_source(job.source), job.source)
 
 
 def _seed(seed: int) -> None:
@@ -77,18 +63,15 @@ def _seed(seed: int) -> None:
         sys.modules["numpy"].random.seed(seed % 2**32)
 
 
-def _run(job: Job, rank: int, board: Board) -> Result:
-    settings = job.settings
-    if missing := loading.unmet_requirement(job.mark.requires):
-        return Result(job.name, "skipped", reason=missing)
-    device = registry.resolve(settings.device, needs_device=job.mark.needs_device)
-    if device == "sim":
-        if reason := sim.unavailable_reason():
-            return Result(job.name, "skipped", reason=f"It needs a second device. {reason}")
-        sim.register()
-    registry.cpu_probe()
-    if job.has_ranks:
-        device = ranks.join(job, rank, device)
+def _prepare(plan: Plan, job: Job) -> tuple[Plan, str]:
+    """Set this process up for the job. Return the plan as it applies on the device, and the device."""
+    settings, needs_device = plan.settings, job.mark.needs_device
+    device = registry.activate(settings.device, needs_device=needs_device)
+    if plan.rank is not None:
+        may_use_cpu = settings.device == "auto" and not needs_device
+        device = process_group.join(
+            plan.rank, settings.ranks or 1, device, job.scratch / "group", may_use_cpu=may_use_cpu
+        )
     kind = device.partition(":")[0]
     if kind == "cuda" and kind not in job.by_device and settings.device == "auto":
         kind = "cpu"  # where a workload that leaves the GPU alone is judged
@@ -96,58 +79,37 @@ def _run(job: Job, rank: int, board: Board) -> Result:
     torch.set_num_threads(settings.threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
-    job.file("device", rank).write_text(device)
-    _seed(settings.seed)
+    return dataclasses.replace(plan, settings=settings), device
+
+
+def _measure(capture: Capture, folder: Folder, job: Job) -> None:
+    """The session is never closed, and the workload never freed: the process ends with the capture."""
+    missing, choice = loading.unmet_requirement(job.mark.requires), capture.plan.settings.device
+    is_needed = choice == "sim" or (job.mark.needs_device and not torch.cuda.is_available())
+    if not missing and is_needed and (reason := sim.unavailable_reason()):
+        missing = f"It needs a second device. {reason}"
+    if missing:
+        return refuse(capture, missing, is_skipped=True)
+    plan, device = _prepare(capture.plan, job)
+    follow_children(plan, folder)
+    _seed(plan.settings.seed)
     function = getattr(loading.import_source(job.source), job.function or "")
-    folder = job.folder / "tmp_path"
-    offered = {"device": torch.device("sim:0" if device == "sim" else device), "tmp_path": folder}
-    arguments = loading.arguments_for(function, job.name, offered)
-    _seed(settings.seed)
-
-    everyone = [Board(job.file("board", other)) for other in job.ranks]
-
-    def agree(ballot: Ballot) -> Ballot:
-        wants, musts, waits = zip(*board.exchange(ballot, everyone), strict=True)
-        return Ballot(any(wants), any(musts), min(waits))
-
-    snapshot = job.snapshot
-    if snapshot and job.has_ranks:
-        snapshot = snapshot.with_stem(f"{snapshot.stem}-rank{rank}")
-    plan = Plan(
-        job.name,
-        settings,
-        device,
-        folder=folder if "tmp_path" in arguments and rank == 0 else None,
-        owns_process=True,
-        snapshot=snapshot,
-        agree=agree if job.has_ranks else None,
-        on_pause=board.show_pause,
-        on_verdict=lambda result: _send(job.file("provisional", rank), result),
+    offered = {
+        "device": torch.device("sim:0" if device == "sim" else device),
+        "tmp_path": job.scratch / "tmp_path",
+    }
+    arguments = loading.arguments_for(function, plan.name, offered)
+    capture.change_plan(
+        dataclasses.replace(plan, checkpoints=None if plan.rank else arguments.get("tmp_path"))
     )
-    return _measure(Session(plan), function, arguments, board)
-
-
-def _measure(session: Session, function: Any, arguments: dict[str, Any], board: Board) -> Result:
-    """The session is never closed, and the workload never freed: the process ends with the answer."""
-    sampler, pid = session.sampler, os.getpid()
-    track = sampler.tracks[session.plan.device]
-
-    def after_step() -> None:
-        if os.getpid() != pid:
-            os._exit(0)
-        board.show_step(sampler.step, track.live)
-
+    _seed(plan.settings.seed)
+    session = inherited.enter_context(Session(capture, device))
     try:
-        workload = loading.require_steps(function(**arguments), session.plan.name)
-        _kept_alive.append(workload)
-        after_step()
-        return drive(session, workload, after_step)
+        _kept_alive.append(workload := loading.require_steps(function(**arguments), plan.name))
+        run_steps(session, workload)
     except (UsageError, NotAStep):
         raise
-    except RankEnded:
-        return session.finish("another rank ended")
     except BaseException as error:
-        if os.getpid() != pid:
-            os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 0)
-        board.show_end()
-        return result_after_error(session, error)
+        if not session.is_closed:
+            session.finish(Stop.FAILED, error)
+        raise

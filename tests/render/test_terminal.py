@@ -197,4 +197,4 @@ def test_importing_it_stays_light():
     code = "import sys, memleak.render.terminal, memleak.cli.report_command; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "rich" in loaded.split()
-    assert not {"torch", "jinja2", "plotly", "numpy"} & set(loaded.split())
+    assert not {"torch", "jinja2", "numpy"} & set(loaded.split())

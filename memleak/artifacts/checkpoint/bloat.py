@@ -9,8 +9,8 @@ from pathlib import Path
 
 from memleak.artifacts.checkpoint.contents import Contents, Storage
 from memleak.artifacts.checkpoint.footprint import Counter, Footprint, footprint_of
-from memleak.artifacts.checkpoint.limits import printable
-from memleak.model.results import Finding, Result, Table
+from memleak.artifacts.checkpoint.limits import excerpt
+from memleak.model.results import UNDECIDED, Finding, Result, Table, decide
 from memleak.model.units import format_bytes
 from memleak.settings import Settings
 
@@ -48,15 +48,15 @@ def judge(path: Path, contents: Contents, settings: Settings) -> Result:
         row = rows[_top_level(array.key), "numpy"]
         row.tensors += 1
         row.reached += array.stored_bytes
-    return Result(
-        name=str(path),
-        verdict="fail" if findings else "pass",
-        ok=not findings,
+    draft = Result(
+        str(path),
+        UNDECIDED,
         metrics={"file_bytes": contents.file_bytes, "tensor_bytes": stored - wasted, "wasted_bytes": wasted},
         findings=findings,
         notes=notes,
         tables=[_breakdown(contents.format, rows)] if rows else [],
     )
+    return decide(draft)
 
 
 def _top_level(key: str) -> str:
@@ -109,9 +109,9 @@ def _finding(path: Path, waste: dict[Storage, int], stored: int) -> Finding:
 
 
 def _describe(storage: Storage, wasted: int, checkpoint: Path) -> str:
-    place = f"storage {printable(storage.name, 40)}"
+    place = f"storage {excerpt(storage.name, width=40)}"
     if storage.path != checkpoint:
-        place += f" in {printable(storage.path.name)}"
+        place += f" in {excerpt(storage.path.name)}"
     if not storage.tensors:
         return f"{place} ({format_bytes(storage.nbytes)}) belongs to no tensor"
     tensor = storage.tensors[0]

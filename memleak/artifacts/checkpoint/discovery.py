@@ -10,7 +10,7 @@ from pathlib import Path
 from memleak.artifacts.checkpoint import sharded
 from memleak.artifacts.checkpoint.contents import Contents
 from memleak.artifacts.checkpoint.formats import format_of, identify, opened, read_file
-from memleak.artifacts.checkpoint.limits import Unreadable, printable, reading
+from memleak.artifacts.checkpoint.limits import Unreadable, excerpt, reading
 from memleak.artifacts.checkpoint.streams import LOCAL_HEADER
 from memleak.model.errors import UsageError
 
@@ -82,7 +82,7 @@ def _in_folder(folder: Path, files: list[Path]) -> Iterator[Checkpoint]:
         singles = [path for path in singles if not _DEEPSPEED.fullmatch(path.name)]
     if (tag := _latest_tag(folder)) and not (folder / tag).exists():
         yield _unreadable(
-            folder / "latest", Unreadable(f"the folder {printable(tag)} that it names is missing")
+            folder / "latest", Unreadable(f"the folder {excerpt(tag)} that it names is missing")
         )
     members = [Checkpoint(path, partial(sharded.read_indexed, path)) for path in indexes]
     members += [Checkpoint(path, partial(read_file, path)) for path in singles]
@@ -102,7 +102,7 @@ def _read_trainer_folder(members: list[Checkpoint]) -> Contents:
     contents = Contents("Hugging Face Trainer")
     for member in members:
         part = member.read()
-        part.rekey(printable(member.path.name.partition(".")[0]))
+        part.rekey(excerpt(member.path.name.partition(".")[0]))
         contents.add(part)
     return contents
 
@@ -123,7 +123,7 @@ def _latest_tag(folder: Path) -> str | None:
     """Return the save that DeepSpeed would resume from. Other tools write a file named latest too."""
     if not (folder / "zero_to_fp32.py").exists():
         return None
-    return printable(_head(folder / "latest", 200).decode(errors="replace").strip())
+    return excerpt(_head(folder / "latest", 200).decode(errors="replace").strip())
 
 
 def _is_index(path: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from memleak.artifacts.checkpoint.contents import Contents, Storage
 from memleak.artifacts.checkpoint.formats import opened
-from memleak.artifacts.checkpoint.limits import printable
+from memleak.artifacts.checkpoint.limits import excerpt
 from memleak.artifacts.checkpoint.streams import read_chunks
 from memleak.model.results import Result, Table
 from memleak.model.units import format_bytes
@@ -69,4 +69,4 @@ class DuplicateFinder:
 def _label(storage: Storage, home: Path) -> str:
     if storage.path == home:
         return storage.key
-    return f"{storage.key} in {printable(storage.path.name if storage.path.parent == home else storage.path)}"
+    return f"{storage.key} in {excerpt(storage.path.name if storage.path.parent == home else storage.path)}"

@@ -1,10 +1,8 @@
 """Inspect checkpoints without loading them: the one entry for the command, the runner and the markers."""
 
-import contextlib
 import dataclasses
-import gc
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from memleak.artifacts.checkpoint.bloat import judge
@@ -12,7 +10,8 @@ from memleak.artifacts.checkpoint.discovery import Checkpoint, checkpoints_at, c
 from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
 from memleak.artifacts.checkpoint.limits import reading
 from memleak.model.errors import UsageError
-from memleak.model.results import Result
+from memleak.model.results import UNDECIDED, Result, decide
+from memleak.probes.collector import collector_paused
 from memleak.settings import Settings, load_settings
 
 
@@ -36,7 +35,7 @@ def inspect_checkpoint(
     settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
     finder = DuplicateFinder() if duplicates else None
     results = [_inspect(checkpoint, settings, finder) for checkpoint in checkpoints_at(Path(path))]
-    return results[0] if len(results) == 1 else _added_up(os.fspath(path), results)
+    return results[0] if len(results) == 1 else decide(_added_up(os.fspath(path), results))
 
 
 def inspect_folder(folder: Path, settings: Settings) -> list[Result]:
@@ -61,30 +60,16 @@ def unreadable_result(path: Path, error: UsageError) -> Result:
 
 
 def _inspect(checkpoint: Checkpoint, settings: Settings, finder: DuplicateFinder | None) -> Result:
-    with reading(checkpoint.path), _collector_paused():
+    with reading(checkpoint.path), collector_paused():
         contents = checkpoint.read()
         result = judge(checkpoint.path, contents, settings)
     return finder.annotate(result, contents) if finder else result
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Scanning the growing tree of objects again and again would take a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _added_up(name: str, results: list[Result]) -> Result:
-    ok = all(result.ok for result in results)
     return Result(
-        name=name,
-        verdict="pass" if ok else "fail",
-        ok=ok,
+        name,
+        UNDECIDED,
         metrics={metric: sum(result.metrics[metric] for result in results) for metric in results[0].metrics},
         findings=[
             dataclasses.replace(finding, message=f"{result.name}: {finding.message}")

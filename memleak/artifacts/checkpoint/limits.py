@@ -1,10 +1,12 @@
 """How large a file's description of itself may be. Tensor data has no limit, since it is never read."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 from memleak.model.errors import UsageError
+from memleak.model.text import printable
 
 # A tensor takes about 130 bytes and 32 instructions of pickle, and the largest models have 200,000.
 MAX_TENSORS = 1_000_000
@@ -18,6 +20,7 @@ MAX_NESTING = 1000  # Python's own pickler gives up at about half of this
 MAX_DIMENSIONS = 64
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
 MAX_OVERLAP_STEPS = 5_000_000
+excerpt = functools.partial(printable, width=200)  # of text from a file
 
 
 class Unreadable(UsageError):
@@ -27,14 +30,6 @@ class Unreadable(UsageError):
 def require_tensor_count(count: int) -> None:
     if count > MAX_TENSORS:
         raise Unreadable(f"it is over the limit of {MAX_TENSORS:,} tensors")
-
-
-def printable(text: object, width: int = 200) -> str:
-    """Make text from a file safe to show on one line."""
-    shown = str(text)
-    if len(shown) > width:
-        shown = f"{shown[: width // 2]}...{shown[3 - width // 2 :]}"
-    return shown if shown.isprintable() else "".join(c if c.isprintable() else "?" for c in shown)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from memleak.artifacts.checkpoint.contents import Storage
 from memleak.artifacts.checkpoint.footprint import Footprint
 from memleak.artifacts.checkpoint.formats import REFUSALS, identify
 from memleak.artifacts.checkpoint.gather import gather
-from memleak.artifacts.checkpoint.limits import Unreadable, printable
+from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.packing import plan_blocks
 from memleak.artifacts.checkpoint.streams import Window, open_record, read_chunks, read_exactly
 from memleak.artifacts.checkpoint.torch_legacy import COUNT_BYTES, read_legacy
@@ -155,7 +155,7 @@ def _checked(chunks: Iterable[bytes], record: zipfile.ZipInfo) -> Iterator[bytes
         checksum = zlib.crc32(chunk, checksum)
         yield chunk
     if record.CRC not in (0, checksum):
-        raise Unreadable(f"record {printable(record.filename)} is damaged: its checksum is wrong")
+        raise Unreadable(f"record {excerpt(record.filename)} is damaged: its checksum is wrong")
 
 
 def _write_record(

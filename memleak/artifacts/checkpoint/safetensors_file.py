@@ -12,7 +12,7 @@ from typing import Any
 
 from memleak.artifacts.checkpoint import limits
 from memleak.artifacts.checkpoint.contents import Contents, SavedTensor, Storage, View
-from memleak.artifacts.checkpoint.limits import Unreadable, printable
+from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.streams import Window
 from memleak.artifacts.checkpoint.tensors import is_count
 
@@ -28,7 +28,7 @@ def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
     except RecursionError:
         raise Unreadable(f"its {what} is over the limit of nesting") from None
     except ValueError as error:
-        raise Unreadable(f"its {what} is not valid JSON ({printable(error)})") from None
+        raise Unreadable(f"its {what} is not valid JSON ({excerpt(error)})") from None
     if type(value) is not dict:
         raise Unreadable(f"its {what} is not a JSON object")
     return value
@@ -67,7 +67,7 @@ def read_safetensors(window: Window) -> Contents:
 
 
 def _storage(name: str, entry: Any, window: Window, data_start: int) -> Storage:
-    key = printable(name)
+    key = excerpt(name)
     fields = entry if type(entry) is dict else {}
     code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
     if not (
@@ -99,5 +99,5 @@ def _dtype(code: str, key: str) -> tuple[str, int]:
         return "bool", 8
     match = _DTYPE.fullmatch(code)
     if match is None:
-        raise Unreadable(f"tensor {key} has the unknown dtype {printable(code)}")
+        raise Unreadable(f"tensor {key} has the unknown dtype {excerpt(code)}")
     return f"{_FAMILIES[match[1]]}{match[2]}{(match[3] or '').lower()}", int(match[2])

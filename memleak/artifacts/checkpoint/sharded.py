@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from memleak.artifacts.checkpoint import limits
 from memleak.artifacts.checkpoint.contents import Contents
 from memleak.artifacts.checkpoint.formats import identify, opened, read_file, read_window
-from memleak.artifacts.checkpoint.limits import Unreadable, printable, reading
+from memleak.artifacts.checkpoint.limits import Unreadable, excerpt, reading
 from memleak.artifacts.checkpoint.safetensors_file import parse_json_object
 from memleak.artifacts.checkpoint.tensors import fields_of, is_count
 from memleak.artifacts.checkpoint.unpickler import load_inert
@@ -26,7 +26,7 @@ def _require_shard(folder: Path, name: Any) -> Path:
     ):
         raise Unreadable("it names a shard outside its own folder")
     if not (folder / name).exists():
-        raise Unreadable(f"shard {printable(name)} is missing")
+        raise Unreadable(f"shard {excerpt(name)} is missing")
     return folder / name
 
 
@@ -54,7 +54,7 @@ def read_indexed(index: Path) -> Contents:
             if shard.format == "safetensors":
                 held = {storage.name for storage in shard.storages}
                 if absent := [key for key in keys_by_shard[name] if key not in held]:
-                    raise Unreadable(f"tensor {printable(absent[0])} is missing from shard {printable(name)}")
+                    raise Unreadable(f"tensor {excerpt(absent[0])} is missing from shard {excerpt(name)}")
             contents.format = f"sharded {shard.format}"
             contents.add(shard)
     return contents
@@ -98,7 +98,7 @@ def _listed_items(metadata: Any) -> Iterator[tuple[str, tuple[int, int], _Item]]
             raise Unreadable("its list of items is damaged")
         if fields.get("transform_descriptors"):
             raise Unreadable("its items are compressed or encrypted by an extension")
-        yield name, (offset, length), _Item(printable(key), "chunks" in fields_of(kinds.get(key)))
+        yield name, (offset, length), _Item(excerpt(key), "chunks" in fields_of(kinds.get(key)))
 
 
 def _read_distributed_shard(path: Path, items: dict[tuple[int, int], _Item]) -> Contents:

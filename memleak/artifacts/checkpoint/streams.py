@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
-from memleak.artifacts.checkpoint.limits import MAX_PICKLE_BYTES, Unreadable, printable
+from memleak.artifacts.checkpoint.limits import MAX_PICKLE_BYTES, Unreadable, excerpt
 
 CHUNK_BYTES = 2**20
 ZIP_MAGIC = b"PK\x03\x04"
@@ -70,7 +70,7 @@ def open_record(archive: Window, record: zipfile.ZipInfo) -> IO[bytes]:
     """Open a zip record. `ZipFile.open` would refuse the zeroed checksums that torch can write."""
     header = archive.read_at(record.header_offset, LOCAL_HEADER.size)
     if len(header) < LOCAL_HEADER.size or not header.startswith(ZIP_MAGIC):
-        raise Unreadable(f"the header of record {printable(record.filename)} is damaged")
+        raise Unreadable(f"the header of record {excerpt(record.filename)} is damaged")
     _, name_bytes, extra_bytes = LOCAL_HEADER.unpack(header)
     start = record.header_offset + LOCAL_HEADER.size + name_bytes + extra_bytes
     stored = archive.part(start, record.compress_size).buffered()
@@ -84,7 +84,7 @@ def read_exactly(stream: IO[bytes], start: int, size: int) -> bytes:
         stream.seek(start)
         data = stream.read(size)
     except INFLATE_ERRORS as error:
-        raise Unreadable(f"a compressed record is damaged ({printable(error)})") from None
+        raise Unreadable(f"a compressed record is damaged ({excerpt(error)})") from None
     if len(data) < size:
         raise Unreadable("it is truncated: a record ends early")
     return data

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from memleak.artifacts.checkpoint import limits
 from memleak.artifacts.checkpoint.contents import ROOT_KEY, Array, Contents, SavedTensor, Storage, View
-from memleak.artifacts.checkpoint.limits import Unreadable, printable
+from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.unpickler import Call, Global, Located, Persistent, Pickle, Skipped
 
 _STORAGE_TYPES = {
@@ -76,7 +76,7 @@ def _below(key: str, name: Any) -> str:
         name = str(name) if is_plain else "(key)"
     elif name in _UNNAMED_KEYS:
         return key
-    return printable(f"{key}.{name}" if key else name)
+    return excerpt(f"{key}.{name}" if key else name)
 
 
 def _entries(mapping: dict[Any, Any], key: str) -> Iterator[tuple[Any, str]]:
@@ -147,7 +147,7 @@ class _Search:
         if storage is None:
             layout = _STORAGE_TYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"))
             if layout is None:
-                raise Unreadable(f"storage {printable(name)} has the unknown type {printable(kind.name)}")
+                raise Unreadable(f"storage {excerpt(name)} has the unknown type {excerpt(kind.name)}")
             storage = self.storages[name] = Storage(name, *layout, count * layout[1])
         storage.counts.append(count)
         if not rest or rest[0] is None:
@@ -215,7 +215,7 @@ class _Search:
             raise Unreadable(f"tensor {key} has a negative or damaged offset, shape or stride")
         if len(shape) != len(strides):
             raise Unreadable(f"tensor {key} has {len(shape)} dimensions and {len(strides)} strides")
-        dtype = printable(Call(args[6], None).name.rpartition(".")[2]) if is_v3 else storage.dtype
+        dtype = excerpt(Call(args[6], None).name.rpartition(".")[2]) if is_v3 else storage.dtype
         itemsize = _itemsize(dtype) if is_v3 else storage.itemsize
         self.unused.pop(args[0], None)
         if itemsize is None or dtype in PACKED_DTYPES:

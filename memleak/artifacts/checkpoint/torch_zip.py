@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from memleak.artifacts.checkpoint import limits
 from memleak.artifacts.checkpoint.contents import Contents, Storage
-from memleak.artifacts.checkpoint.limits import Unreadable, printable
+from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.streams import Window, open_record
 from memleak.artifacts.checkpoint.tensors import find_tensors
 from memleak.artifacts.checkpoint.unpickler import Pickle, load_inert
@@ -52,7 +52,7 @@ def _list_records(window: Window) -> dict[str, zipfile.ZipInfo]:
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError, struct.error) as error:
         if b"PK\x05\x06" not in window.read_at(max(window.length - 2**16, 0), 2**16)[:-18]:
             raise Unreadable("it is truncated: the zip directory at its end is missing") from None
-        raise Unreadable(f"its zip directory is damaged ({printable(error)})") from None
+        raise Unreadable(f"its zip directory is damaged ({excerpt(error)})") from None
     limits.require_tensor_count(len(records) - 16)  # a few records are not storages
     return {record.filename: record for record in records if not record.filename.endswith("/")}
 
@@ -66,13 +66,13 @@ def _find_prefix(records: dict[str, zipfile.ZipInfo]) -> str:
 
 def require_sound(record: zipfile.ZipInfo, window: Window) -> None:
     if record.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or record.flag_bits & 1:
-        raise Unreadable(f"record {printable(record.filename)} is encrypted or oddly compressed")
+        raise Unreadable(f"record {excerpt(record.filename)} is encrypted or oddly compressed")
     if record.compress_type == zipfile.ZIP_DEFLATED:
         is_sized = record.file_size <= _DEFLATE_RATIO * record.compress_size
     else:
         is_sized = record.file_size == record.compress_size
     if not is_sized or not 0 <= record.header_offset <= window.length - record.compress_size:
-        raise Unreadable(f"it is truncated or damaged: record {printable(record.filename)} lies outside it")
+        raise Unreadable(f"it is truncated or damaged: record {excerpt(record.filename)} lies outside it")
 
 
 def _place(
@@ -92,5 +92,5 @@ def _place(
         storage.nbytes, storage.record, storage.start = record.file_size, record, window.start
     for storage in storages.values():
         if storage.record is None:
-            raise Unreadable(f"record {printable(folder + storage.name)}, with {storage.key}, is missing")
+            raise Unreadable(f"record {excerpt(folder + storage.name)}, with {storage.key}, is missing")
     return list(storages.values())

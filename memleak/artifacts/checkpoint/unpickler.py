@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from memleak.artifacts.checkpoint import limits
-from memleak.artifacts.checkpoint.limits import Unreadable, printable
+from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.streams import INFLATE_ERRORS
 
 LARGE_STRING_BYTES = 2**16
@@ -83,7 +83,7 @@ def load_inert(stream: IO[bytes], *, locate: bool = False, max_instructions: int
     except Unreadable:
         raise
     except INFLATE_ERRORS as error:
-        raise Unreadable(f"its compressed pickle is damaged ({printable(error)})") from None
+        raise Unreadable(f"its compressed pickle is damaged ({excerpt(error)})") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         if not stream.read(1):
             raise Unreadable("it is truncated: its pickle ends early") from None

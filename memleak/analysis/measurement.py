@@ -1,0 +1,124 @@
+"""What the samples of one process show: findings, notes, and doubts that stand in the way of a pass."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import pairwise
+
+from memleak.analysis.cases import Case, cases_of, final_suspects
+from memleak.analysis.growth import FRAGMENTATION_HINT, PATIENCE, RULES, describe_rate
+from memleak.analysis.limits import limit_findings
+from memleak.analysis.trend import MAX_STEPS, MIN_STEPS, assess
+from memleak.model.results import Finding, Result, Series
+from memleak.recording.capture import Recording
+from memleak.recording.records import Stop
+
+# Why memleak cut a run short. It is said beside a finding too.
+_CUT_SHORT = {
+    Stop.TIME: "the time limit of {settings.max_time:g} s was reached",
+    Stop.MOST_STEPS: f"the limit of {MAX_STEPS:,} steps was reached",
+    Stop.GROWTH: "it had grown too much to go on",
+    Stop.DANGER: "{status.danger}",
+    Stop.PEER: "another rank had to stop",
+}
+_ENDED = {Stop.ENDED: "{subject} ended", Stop.INTERRUPTED: "it was interrupted"}
+
+
+def examine(recording: Recording) -> tuple[Result, list[str]]:
+    """Return a draft of the result, and the doubts."""
+    status, settings, steps = recording.status, recording.plan.settings, recording.steps
+    suspects, notes = final_suspects(recording)
+    draft = dataclasses.replace(
+        status.facts,
+        steps=steps,
+        warmup=settings.warmup,
+        rank=recording.plan.rank,
+        metrics=recording.metrics,
+        series=recording.series,
+        findings=[],
+        notes=notes,
+    )
+    doubts: list[str] = []
+    for case in cases_of(recording, [suspect for suspect in suspects if suspect.is_growing]):
+        _add_case(draft, doubts, case, recording)
+    if any(f.kind == "growth" for f in draft.findings) and steps < PATIENCE and settings.steps is None:
+        notes.append(f"A cache that takes over {steps:,} steps to fill would look the same.")
+    for series in recording.series:
+        _add_gpu_symptom(draft, series)
+    for finding in limit_findings(draft.metrics, {} if status.is_helper else settings.limits, draft.device):
+        draft.findings.append(
+            dataclasses.replace(finding, sites=status.peak_sites.get(finding.metric or "", []))
+        )
+    draft.findings.extend(status.facts.findings)
+
+    if not draft.findings and steps < MIN_STEPS and steps == (settings.steps or steps):
+        doubts.append(f"A pass needs at least {MIN_STEPS} measured steps, and this run had {steps}.")
+        doubts.append(_how_to_run(MIN_STEPS, recording))
+    elif not draft.findings and steps >= MIN_STEPS and (unsure := [s for s in suspects if not s.is_growing]):
+        doubts += [f"{suspect.subject} {suspect.trend.doubt}." for suspect in unsure]
+        doubts.append(_how_to_run(4 * steps, recording))
+    doubts += status.doubts
+    if steps < (settings.steps or 0):
+        doubts.append(f"Only {steps:,} of the {settings.steps:,} steps ran.")
+    if status.stop and (cause := (_CUT_SHORT | _ENDED).get(status.stop)):
+        cause = cause.format(settings=settings, status=status, subject=recording.plan.subject.lower())
+        if doubts or (draft.findings and status.stop in _CUT_SHORT):
+            (notes if draft.findings else doubts).insert(
+                0, f"The run ended after {steps:,} steps because {cause}."
+            )
+    notes += status.facts.notes
+    return draft, list(dict.fromkeys(doubts))
+
+
+def _add_case(draft: Result, doubts: list[str], case: Case, recording: Recording) -> None:
+    if excuse := case.excuse(recording.plan.settings.tolerate):
+        draft.notes.append(excuse)
+    elif (remaining := case.steps_until_bound) is not None:
+        doubts.append(f"{case.suspect.subject} is still growing. {case.describe_bound()}")
+        doubts.append(_how_to_run(2 * (case.steps_run + remaining), recording))
+    else:
+        draft.findings.append(case.finding(_rounded_rate(case, recording.series)))
+        if case.evidence.ignored_sites:
+            draft.notes.append(case.ignored_note())
+    if case.evidence.failure:
+        draft.notes.append(f"The diagnosis is incomplete, because it met {case.evidence.failure}")
+
+
+def _how_to_run(steps: int, recording: Recording) -> str:
+    settings = recording.plan.settings
+    if recording.status.stop is Stop.TIME:
+        seconds = settings.max_time * (steps + settings.warmup) / max(1, recording.steps + settings.warmup)
+        return f"To settle it, allow {steps:,} steps with --max-time {1.2 * seconds + 1:.0f}."
+    return f"To settle it, run {steps:,} steps or more."
+
+
+def _rounded_rate(case: Case, all_series: Sequence[Series]) -> float | None:
+    """Return the rate in a GPU's blocks, which are multiples of 512 bytes."""
+    if case.suspect.name != "tensor" or case.evidence.ignored_sites:
+        return None
+    allocated = (one for one in all_series if (one.name, one.device) == ("allocated", case.suspect.device))
+    trends = (assess(one.steps, one.values, final=True) for one in allocated)
+    return next((trend.per_step for trend in trends if trend.state == "growing"), None)
+
+
+def _add_gpu_symptom(draft: Result, series: Series) -> None:
+    """Judge a GPU counter that is no matter of steady growth."""
+    device, total = series.device, series.values[-1] - series.values[0]
+    if series.name == "retries":
+        rises = [
+            step for step, (a, b) in zip(series.steps[1:], pairwise(series.values), strict=True) if b > a
+        ]
+        is_explained = any(finding.device == device for finding in draft.findings)
+        if len(rises) >= 3 and rises[-1] > series.steps[-1] / 2 and not is_explained:
+            message = f"The allocator on {device} had to flush its cache and retry {total:,} times."
+            draft.findings.append(
+                Finding("fragmentation", message, "tensor", device, hint=FRAGMENTATION_HINT)
+            )
+    elif series.name == "ooms" and total:
+        draft.notes.append(f"The allocator on {device} ran out of memory {total:,} times.")
+    elif series.name == "whole_gpu":
+        trend = assess(series.steps, series.values, slack=RULES["driver"].slack, final=True)
+        if trend.state == "growing":
+            draft.notes.append(
+                f"Memory on {device} outside torch's allocator grows by "
+                f"{describe_rate('native', trend.per_step)}, but NVML cannot tell whose it is."
+            )

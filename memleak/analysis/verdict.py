@@ -1,0 +1,85 @@
+"""Judges the captures of one process and its children, however the process ended."""
+
+import dataclasses
+import signal
+from collections.abc import Sequence
+
+from memleak.analysis.children import with_children
+from memleak.analysis.measurement import examine
+from memleak.model.results import Result, decide
+from memleak.recording.capture import UNSET, Recording
+from memleak.recording.records import Cause, Ending, Plan, Stop
+
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+_EVENTS = {
+    Cause.TIMEOUT: "timed out after {timeout:g} s",
+    Cause.INTERRUPT: "was interrupted",
+    Cause.SUPERVISOR: "was stopped",
+    Cause.MEMORY: "was stopped because it had nearly used up the machine's memory",
+    Cause.LOST: "was killed with the process that supervised it",
+}
+
+
+def judge(recording: Recording, children: Sequence[Recording] = (), ending: Ending | None = None) -> Result:
+    """Return the result. `ending` is for a process that may not have finished by itself."""
+    plan, status, failure = recording.plan, recording.status, recording.status.failure
+    if status.is_refused:
+        return dataclasses.replace(status.facts, rank=plan.rank)
+    draft, doubts = with_children(*examine(recording), children)
+    if plan.is_script and not draft.counted:
+        advice = "Name a function with --step-on, or call memleak.step() in the loop."
+        missing = f"{plan.step_on} was never called, so no step was seen."
+        doubts = [missing if plan.step_on else f"No optimizer step or forward call was seen. {advice}"]
+    elif draft.counted:
+        draft.notes.append(f"Counted {draft.counted}.")
+    ending = None if recording.header.is_finished else ending
+    if ending and ending.cause is Cause.NOTHING:
+        draft.notes.append("The job is still running. This is the verdict on its steps so far.")
+
+    subject = plan.subject if plan.rank is None else f"Rank {plan.rank}"
+    event = failure.description if failure else ending and describe_ending(ending, plan)
+    if event and status.stop not in (None, Stop.FAILED):
+        draft.notes.append(
+            f"{subject} {event} after the verdict was reached, so the diagnosis may be incomplete."
+        )
+    elif event:
+        return _broken_off(draft, f"{subject} {event} ({_when(recording)}).", recording, ending)
+    if draft.findings:
+        return decide(dataclasses.replace(draft, notes=draft.notes + doubts))
+    return decide(draft, doubt=" ".join(doubts))
+
+
+def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending | None) -> Result:
+    """Findings are the verdict where the workload was killed or ran out of memory. Else its fault is."""
+    if failure := recording.status.failure:
+        draft = dataclasses.replace(draft, traceback=failure.traceback)
+        if not failure.is_out_of_memory:
+            notes = [*draft.notes, *(f"Until then: {finding.message}" for finding in draft.findings)]
+            draft = dataclasses.replace(draft, findings=[], notes=notes)
+        return decide(draft, error=reason)
+    assert ending is not None
+    lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in reversed(ending.stack)]
+    traceback = "\n".join(["Traceback (most recent call last):", *lines]) if lines else None
+    draft = dataclasses.replace(draft, traceback=traceback, values=None if draft.emulated else draft.values)
+    was_killed = ending.exit_code < 0 or ending.cause in (Cause.MEMORY, Cause.LOST)
+    return decide(draft, error=reason, findings_stand=was_killed)
+
+
+def _when(recording: Recording) -> str:
+    step = recording.header.step
+    if step == UNSET and not recording.plan.is_script:
+        return "while it was imported"
+    return "during set-up or warm-up" if step < 0 else f"in step {step + 1}"
+
+
+def describe_ending(ending: Ending, plan: Plan) -> str | None:
+    """Return what befell the process as a clause, or None if nothing did."""
+    code = ending.exit_code
+    if ending.cause is not Cause.ITSELF:
+        return _EVENTS.get(ending.cause, "").format(timeout=plan.settings.timeout) or None
+    if code >= 0:
+        return f"ended its process with exit code {code}" if code or not plan.is_script else None
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    if code == -signal.SIGKILL:
+        return f"was killed by {name}, which is how the system ends a process when memory runs out"
+    return f"crashed with {name} ({signal.strsignal(-code)})" if -code in _CRASHES else f"was ended by {name}"

@@ -1,0 +1,117 @@
+"""Runs the diagnoses that the reviewer asks for, one at a time and along with the workload's steps."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Sequence
+
+from memleak.analysis.growth import Suspect
+from memleak.diagnosis.host_growth import investigate_host
+from memleak.diagnosis.investigation import Investigation
+from memleak.diagnosis.sites import Places
+from memleak.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
+from memleak.probes.collector import collector_paused
+from memleak.recording.records import Evidence, Status
+from memleak.recording.sampler import Sampler
+
+_HOST_SERIES = ("python", "native", "copied", "shared", "fd", "thread", "process")
+
+
+class Diagnoser:
+    """Traces devices, examines suspects, and puts what it finds into the status."""
+
+    def __init__(self, sampler: Sampler, status: Status, ignore: Sequence[str]) -> None:
+        self.workload: object = None
+        self._sampler, self._status, self._ignore = sampler, status, ignore
+        self._trackers: dict[str, SiteTracker] = {}
+        self._queue: deque[Suspect] = deque()
+        self._current: tuple[Suspect, Investigation] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._current is not None
+
+    @property
+    def tracing_grows_heap(self) -> bool:
+        return any(tracker.probe.tracing_grows_heap for tracker in self._trackers.values())
+
+    def close(self) -> None:
+        if self._current:
+            self._current[1].close()
+        self._current = None
+        self._queue.clear()
+        self.trace([])
+
+    def trace(self, devices: Sequence[str]) -> None:
+        """Trace allocations on these devices, and on no others."""
+        for device in self._trackers.keys() - devices:
+            self._trackers.pop(device).close()
+        for device in devices - self._trackers.keys():
+            probe = self._sampler.usage[device].probe
+            self._trackers[device] = SiteTracker(probe, Places(self._ignore), self._sampler.step)
+
+    @property
+    def is_census_due(self) -> bool:
+        return any(tracker.is_due(self._sampler.step) for tracker in self._trackers.values())
+
+    def take_census(self) -> None:
+        for tracker in self._trackers.values():
+            tracker.count(self._sampler.step)
+
+    def examine(self, suspects: Sequence[Suspect], *, can_step: bool) -> None:
+        self._queue.extend(suspects)
+        self._start_next(can_step)
+
+    def advance(self, *, has_stepped: bool) -> None:
+        """Tell the investigation that the workload took a step, or that it will take no more."""
+        self._resume(has_stepped)
+        while self._current and not has_stepped:
+            self._resume(False)
+        self._start_next(has_stepped)
+
+    def _start_next(self, can_step: bool) -> None:
+        while self._queue and not self._current:
+            suspect = self._queue.popleft()
+            self._status.examined_at[suspect.key] = self._sampler.step
+            investigation = self._investigation(suspect, can_step)
+            if investigation is None:
+                self._status.evidence.setdefault(suspect.key, Evidence())
+                continue
+            self._current = (suspect, investigation)
+            self._resume(None)
+            while self._current and not can_step:
+                self._resume(False)
+
+    def _investigation(self, suspect: Suspect, can_step: bool) -> Investigation | None:
+        sampler, gap = self._sampler, suspect.trend.gap
+        if suspect.name == "tensor":
+            tracker, count_grows = self._trackers[suspect.device], suspect.blocks_per_step > 0
+            return investigate_growth(tracker, sampler.step, gap, self.workload, sampler.collect, count_grows)
+        places = Places(self._ignore)
+        if can_step and suspect.name == "collected":
+            return investigate_cycle(sampler.usage[suspect.device].probe, places, gap, sampler.collect)
+        if can_step and suspect.name in _HOST_SERIES:
+            readers = sampler.host.readers | sampler.host.heaps
+            read = readers.get("native" if suspect.name == "python" else suspect.name) or readers["python"]
+            return investigate_host(suspect, read, places, self.workload, sampler.collect)
+        return None
+
+    def _resume(self, has_stepped: bool | None) -> None:
+        if self._current is None:
+            return
+        suspect, investigation = self._current
+        try:
+            with collector_paused():
+                investigation.send(has_stepped)  # type: ignore[arg-type]
+            return
+        except StopIteration as end:
+            evidence = end.value
+        except Exception as error:  # the verdict stands without its explanation
+            evidence = Evidence(failure=f"{type(error).__name__}: {error}")
+        self._current = None
+        earlier = self._status.evidence.get(suspect.key)
+        # A workload that has ended has let go of its names.
+        if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):
+            kept = {name: getattr(earlier, name) for name in ("retainers", "is_named", "hint", "bound")}
+            evidence = dataclasses.replace(evidence, **kept)
+        if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:
+            self._status.evidence[suspect.key] = evidence

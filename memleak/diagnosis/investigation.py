@@ -1,0 +1,21 @@
+"""A diagnosis in progress. It is a generator, since memleak may not own the loop that takes the steps."""
+
+import time
+from collections.abc import Generator
+
+from memleak.recording.records import Evidence
+
+# No phase of a diagnosis runs further steps for longer than this.
+PHASE_SECONDS = 5.0
+
+# An investigation yields whenever it needs the workload to take a step, and is sent whether one was taken.
+Investigation = Generator[None, bool, Evidence]
+
+
+def take_steps(count: int, seconds: float = PHASE_SECONDS) -> Generator[None, bool, int]:
+    """Ask for up to `count` steps, and return how many were taken."""
+    deadline = time.monotonic() + seconds
+    taken = 0
+    while taken < count and (taken == 0 or time.monotonic() < deadline) and (yield):
+        taken += 1
+    return taken

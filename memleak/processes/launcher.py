@@ -1,0 +1,142 @@
+"""The supervisor's side of the fork server."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from multiprocessing.connection import Pipe
+from pathlib import Path
+
+from memleak.processes.fork_server import FORWARDED, Order, Task
+
+_POLL_SECONDS = 0.1
+_OUTPUT_TAIL = 4000
+# Finds memleak wherever it lies. The working folder leaves the path, or a user's random.py would be imported.
+IMPORT_MEMLEAK = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import memleak; sys.path.pop()"
+)
+_BOOT = (
+    f"import sys; sys.path[:] = filter(None, sys.path); {IMPORT_MEMLEAK}; "
+    "from memleak.processes.fork_server import main; main(*sys.argv[1:])"
+)
+
+
+class Signals(contextlib.ExitStack):
+    """Collects the signals that this process gets, so that it outlives them, and wakes `Launcher.wait`."""
+
+    def __init__(self, *waking: int) -> None:
+        super().__init__()
+        self.received: list[int] = []
+        self.wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.callback(os.close, self.wakeup)
+        self.callback(os.close, writer)
+        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
+        for number in (*FORWARDED, *waking):
+            if (
+                number in waking or signal.getsignal(number) != signal.SIG_IGN
+            ):  # as nohup leaves it for the job
+                self.callback(signal.signal, number, signal.signal(number, self._note))
+
+    def _note(self, number: int, _: object) -> None:
+        if number in FORWARDED:
+            self.received.append(number)
+
+
+class Launcher:
+    """Starts a fork server, has it start tasks, and learns how they end."""
+
+    def __init__(
+        self, signals: Signals, scratch: Path, preload: str, seed: int, *, stdout: int | None
+    ) -> None:
+        """With a function to `preload`, tasks are isolated, and their output is kept and copied to `stdout`.
+
+        Without, they share this process's terminal, streams and signals, and `stdout` may replace theirs.
+        """
+        self.exits: dict[int, tuple[int, float]] = {}  # the exit code and the time, by the task's index
+        self.output, self.is_lost = b"", False
+        self._signals, self._is_isolated, self._stdout = signals, bool(preload), stdout
+        self._is_killing, self._forwarded = False, 0
+        self._connection, theirs = Pipe()
+        arguments = ["-c", _BOOT, str(theirs.fileno()), str(scratch), preload]
+        os.set_inheritable(theirs.fileno(), True)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+        if self._is_isolated:
+            environment = {"PYTHONHASHSEED": str(seed % 2**32), "PYTHONUNBUFFERED": "1", **os.environ}
+            # malloc's per-thread cache counts as in use, and would add noise to the heap.
+            tunables = [os.environ.get("GLIBC_TUNABLES"), "glibc.malloc.tcache_count=0"]
+            self._server = subprocess.Popen(
+                [sys.executable, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                env=environment | {"GLIBC_TUNABLES": ":".join(filter(None, tunables))},
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone, which then cleans up in order
+            )
+        else:
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            flags += ["-u"] * getattr(sys.__stdout__, "write_through", False)
+            self._server = subprocess.Popen(
+                [sys.executable, *flags, *arguments], stdout=stdout, close_fds=False
+            )
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+
+    def _send(self, order: object) -> None:
+        with contextlib.suppress(OSError):  # `wait` finds that the server is gone
+            self._connection.send(order)
+
+    def start(self, tasks: list[Task]) -> None:
+        self.exits, self.output = {}, b""
+        self._send(tasks)
+
+    def wait(self) -> None:
+        """Wait a moment, or until a task ends or a signal comes. Meanwhile, drain the output."""
+        output = [self._server.stdout.fileno()] if self._server.stdout else []
+        sources = [self._signals.wakeup, self._connection.fileno(), *output]
+        deadline, ready = time.monotonic() + _POLL_SECONDS, output
+        while ready == output and (left := deadline - time.monotonic()) > 0:
+            ready = select.select(sources, [], [], left)[0]
+            if output and output[0] in ready:
+                chunk = os.read(output[0], 1 << 16)
+                self.output = (self.output + chunk)[-_OUTPUT_TAIL:]
+                if self._stdout is not None:
+                    os.write(self._stdout, chunk)
+        if self._signals.wakeup in ready:
+            os.read(self._signals.wakeup, 4096)
+        while not self._is_isolated and self._forwarded < len(self._signals.received):
+            self._send(int(self._signals.received[self._forwarded]))
+            self._forwarded += 1
+        try:
+            while self._connection.poll():
+                if news := self._connection.recv():
+                    self.exits[news[0]] = news[1:]
+                else:
+                    self._is_killing = False
+        except (EOFError, OSError):
+            self.is_lost = True
+
+    def kill(self, seconds: float) -> None:
+        """End the tasks and all that they started. A server that does not answer in time is lost."""
+        self._is_killing, deadline = True, time.monotonic() + seconds
+        self._send(Order.KILL)
+        while self._is_killing and not self.is_lost:
+            self.wait()
+            self.is_lost |= self._is_killing and time.monotonic() > deadline
+
+    def close(self, *, spares: bool = False) -> None:
+        """End the server and, unless it `spares` them, its descendants."""
+        if spares:
+            self._send(Order.LEAVE)
+        self._connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._server.wait(2)
+        if self._server.stdout:
+            self._server.stdout.close()
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._server.pid, signal.SIGKILL)
+        self._server.kill()
+        self._server.wait()

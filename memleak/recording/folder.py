@@ -1,0 +1,71 @@
+"""The folder that holds the captures of one rank of one job."""
+
+import contextlib
+import faulthandler
+import fcntl
+import json
+import os
+import re
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from memleak.model.documents import read_document, to_plain
+from memleak.model.files import write_text
+from memleak.model.stacks import Frame, is_harness_file
+from memleak.recording.capture import SCHEMA, Capture, Recording, read_capture
+from memleak.recording.records import Cause, Ending, Plan, Status
+
+MAIN = "main.capture"
+STACK_SIGNAL = signal.SIGRTMAX - 1  # makes a process write where it is; programs use the lower ones
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Has the main process's capture, one for each child, the last stack and the ending."""
+
+    path: Path
+    supervisor: int = 0
+
+    def new_capture(self, plan: Plan, status: Status, name: str = MAIN) -> Capture:
+        return Capture(plan, status, self.path / name, self.supervisor)
+
+    def dump_stacks_here(self) -> None:
+        """Have this process write its stack when it crashes, or gets STACK_SIGNAL."""
+        descriptor = os.open(self.path / "stack.txt", os.O_WRONLY | os.O_CREAT, 0o666)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(descriptor, all_threads=False)
+        faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
+
+    def last_stack(self) -> list[Frame]:
+        """Return the program's own frames of the main thread, which is dumped last."""
+        file = self.path / "stack.txt"
+        dump = file.read_text(errors="replace") if file.exists() else ""
+        frames = re.findall(r'  File "([^<].*)", line (\d+) in (.+)', re.split("[Tt]hread 0x", dump)[-1])
+        return [(file, int(line), name) for file, line, name in frames if not is_harness_file(file)]
+
+    def lock(self) -> IO[bytes]:
+        """Return a file that shows, for as long as it is open, that a supervisor is at work."""
+        file = (self.path / "lock").open("wb")
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        return file
+
+    def write_ending(self, ending: Ending) -> None:
+        write_text(self.path / "ending.json", json.dumps({"schema": SCHEMA, **to_plain(ending)}))
+
+    def read_ending(self) -> Ending:
+        with contextlib.suppress(OSError), (self.path / "lock").open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return Ending(Cause.NOTHING)
+        if not (path := self.path / "ending.json").exists():
+            return Ending(Cause.LOST)
+        return read_document(path, Ending, what="ending", schema=SCHEMA, strict=False)
+
+    def read_captures(self) -> tuple[Recording, list[Recording]]:
+        """Return the main process's recording, and those of its children."""
+        children = (path for path in sorted(self.path.glob("*.capture")) if path.name != MAIN)
+        return read_capture(self.path / MAIN), [read_capture(path) for path in children if path.exists()]

@@ -1,0 +1,140 @@
+"""What a capture holds besides its samples. These are saved as JSON, so their names are a file format."""
+
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from memleak.model.results import Resource, Result, Site
+from memleak.settings import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a process is to measure, and how its result is judged."""
+
+    name: str
+    settings: Settings
+    subject: str = "The workload"  # in sentences about it
+    is_script: bool = False  # it runs for as long as it likes, and is left its GPU peak counters
+    step_on: str | None = None
+    rank: int | None = None
+    checkpoints: Path | None = None  # where it saves them
+    snapshot: Path | None = None
+    explains_peaks: bool = False
+    expected: list[str] = field(default_factory=list)
+    own_limits: list[str] = field(default_factory=list)  # metrics that it must measure
+    shared_limits: list[str] = field(default_factory=list)  # metrics that some job of the command must
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class Stop(enum.Enum):
+    """Why measuring stopped."""
+
+    SETTLED = "settled"  # more steps would not change the verdict
+    STEPS = "steps"  # as many as were asked for
+    TIME = "time"
+    MOST_STEPS = "most steps"
+    GROWTH = "growth"  # too much to wait any longer
+    DANGER = "danger"  # a resource is about to run out
+    PEER = "peer"  # another rank stopped
+    ENDED = "ended"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A container that holds the growth, and will stop growing."""
+
+    container: str
+    items: int
+    capacity: int
+
+
+@dataclass
+class Evidence:
+    """What the diagnosis of one suspect found."""
+
+    sites: list[Site] = field(default_factory=list)
+    retainers: list[str] = field(default_factory=list)
+    is_named: bool = False  # some retainer starts at a name
+    hint: str | None = None
+    bound: Bound | None = None
+    resource: Resource | None = None  # where the diagnosis knows better than the series
+    per_step: float = 0  # the growth at `sites`
+    ignored_sites: list[Site] = field(default_factory=list)
+    ignored_per_step: float = 0
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that ended the workload."""
+
+    description: str  # such as "raised ValueError: bad batch"
+    traceback: str
+    time: float
+    is_out_of_memory: bool
+    is_in_collective: bool
+
+
+@dataclass(frozen=True)
+class Child:
+    """Who a child process is."""
+
+    name: str  # such as "DataLoader worker 1"
+    role: str  # equal for children that do the same work
+    started: int  # monotonic nanoseconds
+    is_helper: bool = True  # it serves batches or tasks, and runs no model
+
+
+@dataclass
+class Status:
+    """What a measured process says of itself. It is written again whenever the process checks in."""
+
+    facts: Result  # a draft with the device, the probe, notes, and findings that need no series
+    doubts: list[str] = field(default_factory=list)  # what it could not measure
+    is_refused: bool = False  # it never started, and `facts` is its result
+    child: Child | None = None
+    generation: int = 0  # how often its count of steps has started again
+    may_end: bool = False  # by itself, and take its local names with it
+    taken: int = 0  # steps, with warm-up and those of the diagnosis
+    seconds: float = 0
+    reviewed_at: int = 0
+    room: dict[str, int] = field(default_factory=dict)  # free bytes by device, and "host"
+    danger: str | None = None
+    has_grown_plenty: bool = False
+    is_diagnosing: bool = False
+    examined_at: dict[str, int] = field(default_factory=dict)  # by a suspect's key
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    peak_sites: dict[str, list[Site]] = field(default_factory=dict)  # by metric
+    stop: Stop | None = None
+    has_ended: bool = False  # it takes no more steps
+    failure: Failure | None = None
+
+    @property
+    def is_helper(self) -> bool:
+        return self.child is not None and self.child.is_helper
+
+
+class Cause(enum.Enum):
+    """What ended a process."""
+
+    NOTHING = "nothing"  # it still runs
+    ITSELF = "itself"  # or a signal that memleak did not send
+    TIMEOUT = "timeout"
+    INTERRUPT = "interrupt"
+    SUPERVISOR = "supervisor"  # the job was over, or another rank had failed
+    MEMORY = "memory"
+    LOST = "lost"  # memleak's own processes were killed
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a process ended, as its supervisor saw it."""
+
+    cause: Cause
+    time: float = 0
+    exit_code: int = 0  # negative for a signal
+    stack: list[tuple[str, int, str]] = field(default_factory=list)  # innermost first
+    output: str = ""

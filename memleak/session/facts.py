@@ -1,0 +1,39 @@
+"""What a result says that only the measured process can know, such as its probe and its blind spots."""
+
+import dataclasses
+
+import torch
+
+from memleak.devices.base import TensorProbe
+from memleak.devices.host_memory import available_bytes
+from memleak.model.results import UNDECIDED, Result
+from memleak.recording.sampler import Sampler
+
+
+def draft_for(name: str, probe: TensorProbe) -> Result:
+    """Return a draft that says where it was measured, and under which conditions."""
+    draft = Result(name, UNDECIDED, device=probe.device, probe=probe.name, gpu=probe.gpu)
+    capability = torch.backends.cpu.get_cpu_capability()
+    return dataclasses.replace(draft, threads=torch.get_num_threads(), cpu_capability=capability)
+
+
+def facts_of(name: str, sampler: Sampler, device: str) -> tuple[Result, list[str]]:
+    """Return a draft for the judged device, and why its counters cannot be trusted, if so."""
+    probe = sampler.usage[device].probe
+    draft, doubts = draft_for(name, probe), list[str]()
+    draft.metrics.update(probe.other_metrics() | sampler.recorded)
+    for other, usage in sampler.usage.items():
+        if other == device or not usage.probe.is_gpu or usage.was_used:
+            doubts += filter(None, [usage.meter.blind_spot()])
+            draft.notes.extend(filter(None, [usage.probe.caveat]))
+        elif device == "cpu":
+            draft.notes.append(f"The workload never used {other}, so it was judged on the CPU.")
+    if "native" not in sampler.host.heaps:
+        draft.notes.append("The native heap was not measured: that needs glibc's malloc, 2.33 or later.")
+    return draft, doubts
+
+
+def room_of(sampler: Sampler) -> dict[str, int]:
+    """Return the free bytes on the host and on each device."""
+    room = {device: usage.probe.free_bytes() for device, usage in sampler.usage.items()}
+    return {device: size for device, size in room.items() if size is not None} | {"host": available_bytes()}

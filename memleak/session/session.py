@@ -1,0 +1,224 @@
+"""Records one workload from set-up to its end. `run`, `watch`, `check` and the markers all use this.
+
+A session decides nothing. It samples, checks in when it was told to, and follows the instruction it gets.
+"""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+
+from memleak import workload as workload_hooks
+from memleak.analysis.review import CHECK_SECONDS, Instruction, Reviewer
+from memleak.analysis.verdict import judge
+from memleak.artifacts.saves import SaveWatcher, with_saved_checkpoints
+from memleak.devices import registry
+from memleak.diagnosis.diagnoser import Diagnoser
+from memleak.diagnosis.peaks import PeakTracer
+from memleak.emulator.labels import omissions_so_far, with_emulation
+from memleak.emulator.notes import Omissions
+from memleak.model.results import PEAK_METRICS, UNDECIDED, Result
+from memleak.recording.capture import Capture
+from memleak.recording.headroom import Headroom
+from memleak.recording.records import Plan, Status, Stop
+from memleak.recording.sampler import Sampler
+from memleak.session.facts import facts_of, room_of
+from memleak.session.failures import failure_of
+
+_NO_SNAPSHOT = "No snapshot was saved: only CUDA's native allocator makes them."
+
+
+class Session(contextlib.ExitStack):
+    """Call `begin` after set-up, `step_done` after each step while it returns True, and then `finish`."""
+
+    def __init__(self, capture: Capture, device: str) -> None:
+        """`device` is resolved. A capture without a supervisor is reviewed here, in its own process."""
+        super().__init__()
+        self.capture, self.plan, self.status, self._device = capture, capture.plan, capture.status, device
+        self._reviewer = None if capture.supervisor else Reviewer()
+        self._omissions = Omissions() if capture.supervisor else omissions_so_far()
+        folder = self.plan.checkpoints
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(registry.cpu_probe().listening())
+            self.sampler = Sampler(capture, device, SaveWatcher(folder).read if folder else None)
+            cleanup.callback(self.sampler.collector.close)
+            self._peaks = self._trace_peaks()
+            cleanup.callback(self._close_peaks)
+            self._diagnoser = Diagnoser(self.sampler, self.status, self.plan.settings.ignore)
+            cleanup.callback(self._diagnoser.close)
+            workload_hooks.recorders.append(self.sampler.record)
+            cleanup.callback(workload_hooks.recorders.remove, self.sampler.record)
+            self.push(cleanup.pop_all())
+        self._headroom = None if self.plan.is_script else Headroom(self.sampler, folder)
+        self._is_in_lockstep = self.plan.rank is not None and not self.plan.is_script
+        self._instruction, self._next_check = Instruction(), 0
+        self.is_closed = False
+        self.callback(setattr, self, "is_closed", True)
+        self._started = self._checked = time.monotonic()
+        self._update_facts()
+        capture.publish()
+        capture.beat(self.sampler.step)
+
+    @classmethod
+    def unsupervised(cls, plan: Plan, device: str) -> "Session":
+        return cls(Capture(plan, Status(Result(plan.name, UNDECIDED))), device)
+
+    def _trace_peaks(self) -> PeakTracer | None:
+        is_limited = self.plan.settings.limits.keys() & PEAK_METRICS and not self.status.is_helper
+        is_wanted = self.plan.explains_peaks or is_limited
+        return PeakTracer(self._device, is_auto=self.plan.settings.device == "auto") if is_wanted else None
+
+    def _close_peaks(self) -> None:
+        if self._peaks:
+            self._peaks.close()
+
+    def begin(self, workload: object, *, may_end: bool = False) -> None:
+        """A workload that `may_end` is diagnosed early, while its local names are alive."""
+        self._diagnoser.workload, self.status.may_end = workload, may_end or self.plan.is_script
+        self._started = time.monotonic()
+        self.capture.beat(self.sampler.step)
+        self._check_in(is_full=True)  # first, since it imports and compiles what later ones need
+        self._sample()
+
+    def count_as(self, label: str, *, is_helper: bool) -> None:
+        """Name what a step is. If another thing was counted before, all of that becomes set-up."""
+        status, earlier = self.status, self.status.facts.counted
+        status.facts = dataclasses.replace(status.facts, counted=label)
+        status.child = status.child and dataclasses.replace(status.child, is_helper=is_helper)
+        if earlier or status.child:
+            self._diagnoser.close()
+            self._close_peaks()
+            self._peaks = self._trace_peaks()
+            self.sampler.restart()
+            status.generation, status.taken, status.stop = status.generation + 1, 0, None
+            status.examined_at, status.evidence = {}, {}
+            self.begin(None)
+        self.capture.publish()
+
+    def step_done(self) -> bool:
+        """Take the samples, and say whether to run another step."""
+        sampler, status, diagnoser = self.sampler, self.status, self._diagnoser
+        status.taken += 1
+        if status.stop is None:
+            sampler.step += 1
+            self._sample()
+        self.capture.beat(sampler.step)
+        is_due = status.taken >= self._next_check
+        if diagnoser.is_busy:
+            sampler.are_heaps_disturbed = True
+            with self._paused():
+                diagnoser.advance(has_stepped=True)
+            if is_due or not (diagnoser.is_busy or self._is_in_lockstep):
+                self._check_in(is_full=not diagnoser.is_busy)
+        elif is_due and status.stop is None and sampler.step >= self._instruction.next_review:
+            sampler.do_own_work(lambda: self._check_in(is_full=True))
+        elif is_due or (self._headroom and not self._is_in_lockstep and time.monotonic() > self._checked):
+            self._check_in(is_full=False)
+        return self._instruction.wait is not None
+
+    def _sample(self) -> None:
+        sampler, diagnoser, step = self.sampler, self._diagnoser, self.sampler.step
+        sampler.sample_tensors()
+        if self._peaks:
+            self._peaks.after_step(step)
+        is_due = step >= sampler.next_slow or step in (
+            self._instruction.next_review,
+            self.plan.settings.steps,
+        )
+        if is_due and not diagnoser.is_busy:  # which fills the heaps itself
+            sampler.sample_slowly(skip_native=diagnoser.tracing_grows_heap)
+            if diagnoser.is_census_due:
+                sampler.do_own_work(diagnoser.take_census)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        self.capture.pause(True)
+        try:
+            yield
+        finally:
+            self.capture.pause(False)
+
+    def _check_in(self, *, is_full: bool) -> None:
+        """Ask for instructions, and follow them until one says to go on or to end."""
+        status, diagnoser = self.status, self._diagnoser
+        if self._headroom and status.taken and not status.has_ended:
+            status.danger = self._headroom.danger()
+            status.has_grown_plenty = self._headroom.has_grown_plenty
+        if is_full and status.stop is None:
+            self._update_facts()
+        while True:
+            status.seconds, status.is_diagnosing = time.monotonic() - self._started, diagnoser.is_busy
+            instruction = self._instruction = self._ask()
+            status.reviewed_at = instruction.reviewed_at
+            is_stopping = instruction.stop is not None and status.stop is None
+            with self._paused():
+                if is_stopping and not diagnoser.is_busy:
+                    self.sampler.collect()
+                    diagnoser.take_census()
+                if is_stopping:
+                    self._stop_measuring(instruction.stop)
+                if not instruction.may_step:
+                    diagnoser.advance(has_stepped=False)
+                diagnoser.trace(instruction.trace)
+                diagnoser.examine(instruction.diagnose, can_step=instruction.may_step)
+            if instruction.wait != 0 and not is_stopping:
+                break
+        self._next_check = status.taken + (instruction.wait or 0)
+        self._checked = time.monotonic() + 2 * CHECK_SECONDS  # in case the steps get slower
+
+    def _ask(self) -> Instruction:
+        if self._reviewer:
+            return self._reviewer.instruct(self.capture.recording())
+        # A script goes on without its supervisor, and tries again later.
+        unanswered = Instruction(
+            None if self.status.stop else self.status.taken + 1, trace=self._instruction.trace
+        )
+        return self.capture.ask(Instruction) or unanswered
+
+    def _update_facts(self) -> None:
+        status, device = self.status, self._device
+        if self.plan.settings.device == "auto" and (device == "cpu" or registry.probe_for(device).is_gpu):
+            device = self.sampler.busiest_device()
+        self._facts, status.doubts = facts_of(self.plan.name, self.sampler, device)
+        status.room = room_of(self.sampler)
+        self._show_facts()
+
+    def _show_facts(self) -> None:
+        facts = dataclasses.replace(self._facts, counted=self.status.facts.counted)
+        self.status.facts = with_emulation(facts, self._omissions)
+        if self._peaks:
+            self.status.peak_sites = {name: self._peaks.sites(name, facts.device) for name in PEAK_METRICS}
+
+    def _stop_measuring(self, stop: Stop | None) -> None:
+        self._update_facts()
+        self.status.stop = stop
+        self._close_peaks()
+        if self.plan.checkpoints:
+            self._facts, doubts = with_saved_checkpoints(
+                self._facts, self.plan.checkpoints, self.plan.settings
+            )
+            self.status.doubts += doubts
+        self._show_facts()
+
+    def finish(self, stop: Stop = Stop.ENDED, error: BaseException | None = None) -> None:
+        """Complete the capture. `stop` and `error` say why the workload ended, if it was not told to."""
+        status = self.status
+        status.has_ended, status.failure = True, failure_of(error) if error and stop is Stop.FAILED else None
+        if error is not None:
+            self._diagnoser.workload = error
+        if status.stop is None:
+            with self._paused():
+                self._stop_measuring(stop)
+            self._check_in(is_full=False)
+        with self._paused():
+            self._diagnoser.advance(has_stepped=False)
+            if self.plan.snapshot and self.result().findings:
+                is_saved = registry.probe_for(self._facts.device or "cpu").save_snapshot(self.plan.snapshot)
+                self._facts.notes.append(
+                    f"The allocator snapshot is in {self.plan.snapshot}." if is_saved else _NO_SNAPSHOT
+                )
+            self._show_facts()
+
+    def result(self) -> Result:
+        """Judge this process's own capture."""
+        return judge(self.capture.recording())

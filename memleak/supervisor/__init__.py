@@ -1,0 +1,1 @@
+"""Reads the captures of running jobs, instructs them, and judges them however they end."""

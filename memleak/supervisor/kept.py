@@ -1,0 +1,37 @@
+"""The folder that `--capture` names, with one folder in it for each rank of each job."""
+
+import itertools
+import re
+from pathlib import Path
+
+from memleak.analysis.limits import require_measured
+from memleak.analysis.ranks import merge, outcome_of
+from memleak.model.errors import UsageError
+from memleak.model.files import require_writable
+from memleak.model.results import Report
+from memleak.recording.folder import MAIN, Folder
+
+
+def require_unused(root: Path, rank: int | None) -> Path:
+    """Return the folder as an absolute path, unless this rank's captures would mix with earlier ones."""
+    require_writable(root / MAIN)
+    # Under torchrun the other ranks of this very job may be there already.
+    if any(
+        rank is None or re.fullmatch(rf"\d+(-rank{rank})?", one.parent.name) for one in root.glob(f"*/{MAIN}")
+    ):
+        raise UsageError(f"{root} has the captures of an earlier run. Remove them, or name another folder.")
+    return root.absolute()
+
+
+def judge_kept(root: Path) -> Report:
+    """Judge the captures below a folder, or in it, as they are now."""
+    paths = [main.parent for main in (*root.glob(MAIN), *root.glob(f"*/{MAIN}"))]
+    if not paths:
+        raise UsageError(f"{root} has no captures. `memleak watch --capture DIR` keeps them.")
+    paths.sort(key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
+    results = []
+    for _, ranks in itertools.groupby(paths, key=lambda path: path.name.partition("-")[0]):
+        found = [(folder.read_ending(), *folder.read_captures()) for folder in map(Folder, ranks)]
+        plan = found[0][1].plan
+        results += merge([outcome_of(main, children, ending) for ending, main, children in found], plan)
+    return Report(plan.environment, require_measured(results, plan.shared_limits))

@@ -1,0 +1,79 @@
+"""The task of a watched script's process."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import wrapt
+
+from memleak.model.errors import UsageError
+from memleak.recording.capture import Capture
+from memleak.recording.folder import Folder
+from memleak.recording.records import Plan, Stop
+from memleak.session.failures import failure_of
+from memleak.session.supervised import open_capture, refuse
+from memleak.watch import step_on
+from memleak.watch.children import follow_children, inherited
+from memleak.watch.script import locate
+from memleak.watch.watcher import StopScript, Watcher
+
+if TYPE_CHECKING:
+    from memleak.session.session import Session
+
+
+def run_script(plan: Plan, folder: Folder, arguments: Sequence[str], is_module: bool) -> None:
+    """Run the script to its end, however that comes, and complete its capture. Python then exits as usual."""
+    capture, pid = open_capture(plan, folder), os.getpid()
+    try:
+        script = locate(plan.name, arguments, is_module=is_module)
+        tree = script.parse()
+        class_name = step_on.instrument(plan.step_on, tree, script.file) if plan.step_on else None
+        watcher = Watcher(lambda: _open_session(capture), plan.step_on, class_name)
+        if plan.settings.device not in ("auto", "cpu"):
+            watcher.start()
+    except UsageError as problem:
+        refuse(capture, str(problem))
+        return
+    inherited.callback(watcher.stop, 0)
+    follow_children(plan, folder)
+    # No sooner, so that the script can set its environment before torch reads it.
+    wrapt.register_post_import_hook(lambda _: watcher.is_attached or watcher.start(), "torch")
+    error: BaseException | None = None
+    try:
+        script.run(tree)
+    except BaseException as raised:
+        if os.getpid() != pid:
+            raise
+        error = raised
+    if os.getpid() == pid:  # and not a child that the script forked
+        watcher.stop(60)
+        _finish(capture, watcher, error)
+
+
+def _open_session(capture: Capture) -> "Session":
+    from memleak.devices import registry
+    from memleak.session.session import Session
+
+    device = capture.plan.settings.device
+    # Under `auto`, asking for a GPU now would fix CUDA_VISIBLE_DEVICES too early.
+    return inherited.enter_context(Session(capture, "cpu" if device == "auto" else registry.activate(device)))
+
+
+def _finish(capture: Capture, watcher: Watcher, error: BaseException | None) -> None:
+    is_natural = (
+        error is None or isinstance(error, StopScript) or (isinstance(error, SystemExit) and not error.code)
+    )
+    stop = (
+        Stop.ENDED
+        if is_natural
+        else Stop.INTERRUPTED
+        if isinstance(error, KeyboardInterrupt)
+        else Stop.FAILED
+    )
+    if watcher.session and not watcher.problem:
+        watcher.session.finish(stop, error)
+    elif error and stop is Stop.FAILED:
+        capture.status.failure = failure_of(error)
+    capture.status.doubts += filter(None, [watcher.problem])
+    inherited.close()
+    capture.finish()

@@ -1,0 +1,99 @@
+"""Turns the calls that mark a program's steps into those of a session. Only `attach` imports torch."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from memleak import workload as workload_hooks
+from memleak.watch import step_on
+from memleak.watch.kinds import Priority, StepKind
+
+if TYPE_CHECKING:
+    from memleak.session.session import Session
+    from memleak.watch.steps import ClassCalls, StepFinder
+
+
+class StopScript(BaseException):
+    """Ends the script once `--steps` have been measured."""
+
+
+class Watcher:
+    """Counts the kind of step with the highest priority that it has seen."""
+
+    def __init__(
+        self, open_session: "Callable[[], Session]", chosen: str | None, class_name: str | None
+    ) -> None:
+        """`chosen` is what `--step-on` names. `class_name` is set if that can only be a module's class."""
+        self.session: Session | None = None
+        self.problem: str | None = None
+        self.is_attached = False
+        self._open_session, self._chosen, self._class_name = open_session, chosen, class_name
+        self._kind: StepKind | None = None
+        self._hooks: ClassCalls | StepFinder | None = None
+        self._lock = threading.Lock()  # held for good once it stops counting
+        self._wants_steps = True
+        step_on.on_return[:] = [self._count_chosen]
+        by_hand = StepKind(Priority.BY_HAND, "calls of memleak.step()")
+        workload_hooks.step_listeners[:] = [] if chosen else [lambda: self.count(by_hand)]
+
+    def _count_chosen(self) -> None:
+        self.count(StepKind(Priority.CHOSEN, f"calls of {self._chosen}"))
+
+    def attach(self) -> None:
+        """Put the hooks on torch."""
+        if not self.is_attached:
+            self.is_attached = True
+            from memleak.watch.steps import ClassCalls, StepFinder
+
+            if self._class_name:
+                self._hooks = ClassCalls(self._class_name, self._count_chosen)
+            elif not self._chosen:
+                self._hooks = StepFinder(self.count)
+
+    def start(self) -> "Session":
+        """Begin to measure, so that what comes before the first step counts as set-up."""
+        self.attach()
+        if self.session is None:
+            self.session = self._open_session()
+            self.session.begin(None)
+        return self.session
+
+    def unhook(self) -> None:
+        if self._hooks:
+            self._hooks.close()
+
+    def stop(self, seconds: float) -> None:
+        """Count no more steps. Another thread is given `seconds` to end the one that it is counting."""
+        self.is_attached = True
+        self._lock.acquire(timeout=seconds)
+        self.unhook()
+
+    def count(self, kind: StepKind) -> None:
+        is_outranked = self._kind and kind.priority < self._kind.priority
+        if is_outranked or self.problem or not self._lock.acquire(blocking=False):
+            return
+        try:
+            session = self.session or self.start()
+            if kind != self._kind:
+                self._change_kind(session, kind)
+            self._wants_steps = self._wants_steps and session.step_done()
+        except OSError as error:
+            if error.errno is None:  # from one of the program's signal handlers
+                raise
+            print(f"memleak: measuring stops here, and the job goes on: {error}", file=sys.stderr)
+            self.problem = f"Measuring broke off: {error}."
+        finally:
+            self._lock.release()
+        if not self._wants_steps:
+            from memleak.watch.steps import has_optimizer
+
+            # Forward passes ahead of an optimizer's first step are validation or accumulation.
+            if not (kind.priority is Priority.FORWARD and has_optimizer()):
+                raise StopScript
+
+    def _change_kind(self, session: "Session", kind: StepKind) -> None:
+        session.count_as(kind.label, is_helper=kind.priority < Priority.FORWARD)
+        if kind.priority is Priority.BY_HAND:
+            self.unhook()
+        self._kind, self._wants_steps = kind, True

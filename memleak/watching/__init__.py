@@ -1,1 +1,0 @@
-"""`memleak watch`: judges a script with no change to it, in the script's own process."""
