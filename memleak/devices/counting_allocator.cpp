@@ -3,32 +3,31 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/StorageImpl.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <memory_resource>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
-// From Python's stable ABI, declared here so that users need no Python headers.
+// Declared here so that users need no Python headers.
 extern "C" {
-void* PyGILState_GetThisThreadState();
-int PyGILState_Ensure();
-void PyGILState_Release(int);
-void* PyEval_GetFrame();
-void* PyFrame_GetBack(void*);
-void* PyFrame_GetCode(void*);
-int PyFrame_GetLineNumber(void*);
+extern void (*PyCode_Type[])(void*);
+char* PyGILState_GetThisThreadState();
+int PyCode_Addr2Line(void*, int);
 void Py_IncRef(void*);
 void Py_DecRef(void*);
 int PyObject_IsTrue(void*);
 void* Py_BuildValue(const char*, ...);
+int PyList_Append(void*, void*);
 void* PyCFunction_NewEx(void*, void*, void*);
 }
 
@@ -36,6 +35,8 @@ namespace {
 
 constexpr size_t kMaxDepth = 256;
 constexpr size_t kMaxStacks = 50000;
+
+uint64_t mix(uint64_t word) { return (word ^ word >> 32) * 0x9E3779B97F4A7C15; }
 
 // The tables stay out of malloc's heap, where the host probe would take them for a leak.
 struct Pages : std::pmr::memory_resource {
@@ -74,90 +75,111 @@ struct Block {
 };
 
 struct Frame {
-  void* code;
-  int64_t line;
+  char* code;
+  int64_t instruction;  // as f_lasti
+};
+
+// Offsets into Python's structures. cpu.py has their values.
+struct Layout {
+  int64_t cframe, frame, previous, code, instruction, owner, bytecode, first_traceable;
+};
+
+// What one spell of tracing has noted. Stack 0 stands for none, and its bytes are not kept.
+struct Trace {
+  std::pmr::memory_resource* pool;
+  bool is_on = false, peak_unsaved = false;
+  int64_t peak = 0;
+  std::pmr::unordered_set<void*> codes{pool};  // those in the stacks
+  std::pmr::unordered_map<uint64_t, int64_t> stack_by_hash{pool};
+  std::pmr::vector<std::pmr::vector<Frame>> stacks{1, pool};
+  std::pmr::vector<int64_t> bytes_by_stack{1, 0, pool}, bytes_at_peak{pool};
 };
 
 struct State {
-  std::mutex lock;
+  std::mutex lock;  // whoever holds it never waits for the GIL
   Pages pages;
+  int64_t live = 0, peak = 0;
   std::pmr::unsynchronized_pool_resource pool{&pages};
   Nodes nodes{&pool};
   std::pmr::unordered_map<void*, Block> blocks{&nodes};
-  int64_t live = 0, peak = 0;
-
-  std::pmr::unordered_map<uint64_t, int64_t> stack_by_hash{&pool};
-  std::pmr::vector<std::pmr::vector<Frame>> stacks{1, &pool};
-  std::pmr::vector<int64_t> bytes_by_stack{1, 0, &pool};
-  std::pmr::vector<int64_t> bytes_at_peak{&pool};
-  int64_t traced_peak = 0;
-  bool peak_unsaved = false;
+  Trace trace{&pool};
+  Layout layout{};                // all zero while frames must not be read
+  std::vector<void*> kept_codes;  // guarded by the GIL
 };
 
 State& state = *new State;  // never destroyed: tensors outlive statics
+Trace& trace = state.trace;
 // The allocator that this one wraps. Its functions are kept apart, since its vtable may be replaced.
 c10::Allocator* inner = nullptr;
 void* inner_vtable = nullptr;
 c10::DataPtr (*inner_allocate)(c10::Allocator*, size_t) = nullptr;
 c10::DeleterFnPtr inner_free = nullptr;
 bool* (*emulator_is_computing)() = nullptr;
-std::atomic<bool> tracing{false};
+auto& code_deallocator = PyCode_Type[6];  // tp_dealloc
+void (*free_code)(void*) = nullptr;
 thread_local int64_t freed_here = 0;
 using Guard = std::lock_guard<std::mutex>;
 
-// The lock is only ever taken after the GIL, never before it.
-int64_t current_stack() {
-  if (!tracing.load(std::memory_order_relaxed) || !PyGILState_GetThisThreadState()) return 0;
-  int gil = PyGILState_Ensure();
-  Frame frames[kMaxDepth];
+// Reads this thread's frames, which stand still while it is in a C call. It must not take the GIL: torch
+// allocates under locks that another thread may be waiting for with the GIL in hand.
+template <typename Check>
+size_t read_frames(Frame* frames, Layout at, Check is_readable) {
+  auto field = [&](char* object, int64_t offset, auto value) {
+    if (is_readable(object + offset, sizeof value)) std::memcpy(&value, object + offset, sizeof value);
+    return value;
+  };
+  constexpr int kGenerator = 1, kEntry = 3;  // owners of a frame; from kEntry up it has no code
+  char* const none = nullptr;
+  char* thread = PyGILState_GetThisThreadState();
+  if (thread && at.cframe) thread = field(thread, at.cframe, none);
   size_t depth = 0;
+  char* frame = thread ? field(thread, at.frame, none) : none;
+  for (; frame && depth < kMaxDepth; frame = field(frame, at.previous, none)) {
+    char* code = reinterpret_cast<char*>(field(frame, at.code, uintptr_t()) & ~3);  // 3.14 tags it
+    if (!at.owner) {
+      frames[depth++] = {code, 2 * int64_t(field(frame, at.instruction, int()))};
+    } else if (int owner = field(frame, at.owner, char()); owner < kEntry) {
+      int64_t instruction = field(frame, at.instruction, none) - (code + at.bytecode);
+      // Python hides a frame that is still being set up, and its shims pose as such.
+      if (owner == kGenerator || instruction >= 2 * int64_t(field(code, at.first_traceable, int()))) {
+        frames[depth++] = {code, instruction};
+      }
+    }
+  }
+  return depth;
+}
+
+// Needs the lock. It stays out of line, so that its array costs nothing while not tracing.
+[[gnu::noinline]] int64_t current_stack() {
+  Frame frames[kMaxDepth];
+  Frame* end = frames + read_frames(frames, state.layout, [](char*, size_t) { return true; });
   uint64_t hash = 0;
-  void* frame = PyEval_GetFrame();
-  Py_IncRef(frame);
-  while (frame && depth < kMaxDepth) {
-    Frame& entry = frames[depth++] = {PyFrame_GetCode(frame), PyFrame_GetLineNumber(frame)};
-    Py_DecRef(entry.code);  // the running frame keeps it
-    for (uint64_t word : {uint64_t(reinterpret_cast<uintptr_t>(entry.code)), uint64_t(entry.line)}) {
-      hash = (hash ^ word) * 0x9E3779B97F4A7C15ull;
-      hash ^= hash >> 32;
-    }
-    void* caller = PyFrame_GetBack(frame);
-    Py_DecRef(frame);
-    frame = caller;
-  }
-  Py_DecRef(frame);
-  int64_t id = 0;
-  if (depth) {
-    Guard guard(state.lock);
-    if (auto known = state.stack_by_hash.find(hash); known != state.stack_by_hash.end()) {
-      id = known->second;
-    } else if (state.stacks.size() < kMaxStacks) {
-      id = state.stack_by_hash[hash] = state.stacks.size();
-      state.stacks.emplace_back(frames, frames + depth);
-      state.bytes_by_stack.push_back(0);
-      for (size_t i = 0; i < depth; ++i) Py_IncRef(frames[i].code);
-    }
-  }
-  PyGILState_Release(gil);
-  return id;
+  for (Frame* at = frames; at != end; ++at) hash = mix(mix(hash ^ uintptr_t(at->code)) ^ at->instruction);
+  if (auto known = trace.stack_by_hash.find(hash); known != trace.stack_by_hash.end()) return known->second;
+  if (end == frames || trace.stacks.size() >= kMaxStacks) return 0;
+  for (Frame& frame : trace.stacks.emplace_back(frames, end)) trace.codes.insert(frame.code);
+  trace.bytes_by_stack.push_back(0);
+  return trace.stack_by_hash[hash] = trace.stacks.size() - 1;
+}
+
+// Taking a reference needs the GIL, so a code object in the stacks gets ours only when it is about to die.
+void keep_or_free_code(void* code) {
+  if (Guard guard(state.lock); trace.codes.count(code)) return Py_IncRef(state.kept_codes.emplace_back(code));
+  free_code(code);
 }
 
 // Copying the totals only when memory turns down keeps a long climb cheap.
 void save_peak() {
-  if (state.peak_unsaved) state.bytes_at_peak = state.bytes_by_stack;
-  state.peak_unsaved = false;
+  if (std::exchange(trace.peak_unsaved, false)) trace.bytes_at_peak = trace.bytes_by_stack;
 }
 
-void remember(void* address, int64_t size, int64_t stack) {
+void remember(void* address, int64_t size, bool is_new) {
   Guard guard(state.lock);
-  if (stack >= int64_t(state.stacks.size())) stack = 0;  // the stacks were cleared in between
+  int64_t stack = trace.is_on && is_new && state.layout.previous ? current_stack() : 0;
   state.blocks[address] = {size, stack};
-  state.bytes_by_stack[stack] += size;
+  if (stack) trace.bytes_by_stack[stack] += size;
   state.peak = std::max(state.peak, state.live += size);
-  if (tracing && state.live > state.traced_peak) {
-    state.traced_peak = state.live;
-    state.peak_unsaved = true;
-  }
+  if (trace.is_on && state.live > trace.peak) trace.peak = state.live, trace.peak_unsaved = true;
 }
 
 int64_t forget(void* address) {
@@ -166,7 +188,7 @@ int64_t forget(void* address) {
   if (found == state.blocks.end()) return 0;
   save_peak();
   Block block = found->second;
-  state.bytes_by_stack[block.stack] -= block.size;
+  if (block.stack) trace.bytes_by_stack[block.stack] -= block.size;
   state.live -= block.size;
   state.blocks.erase(found);
   return block.size;
@@ -181,7 +203,7 @@ struct CountingAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* address = inner_allocate(inner, bytes).release_context();
     // What the emulator computes in would be inside a kernel on a real card.
-    if (address && !(emulator_is_computing && *emulator_is_computing())) remember(address, bytes, current_stack());
+    if (address && !(emulator_is_computing && *emulator_is_computing())) remember(address, bytes, true);
     return {address, address, &release, c10::Device(c10::DeviceType::CPU)};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -200,13 +222,13 @@ void wrap(c10::Allocator* allocator) {
   auto function = &c10::Allocator::allocate;
   uintptr_t offset;
   std::memcpy(&offset, &function, sizeof offset);
-  std::memcpy(&inner_allocate, static_cast<char*>(inner_vtable) + (offset & ~uintptr_t(1)), sizeof inner_allocate);
+  std::memcpy(&inner_allocate, static_cast<char*>(inner_vtable) + (offset & ~1), sizeof inner_allocate);
 }
 
 // Bare storages, and so deepcopy and unpickling, go straight to the default allocator, which torch has no
-// call to replace. It is given our vtable. Its own fields, if it has any, stay where its functions expect them.
+// call to replace. It is given our vtable. Any fields of its own stay where its functions expect them.
 void take_over_default() {
-  static_assert(sizeof(CountingAllocator) == sizeof(void*), "the default allocator has no room for our fields");
+  static_assert(sizeof(CountingAllocator) == sizeof(void*), "the default allocator has no room for fields");
   std::memcpy(static_cast<void*>(inner), static_cast<void*>(counting), sizeof(void*));
 }
 
@@ -218,31 +240,26 @@ int64_t copy_out(const std::pmr::vector<int64_t>& numbers, int64_t* out, int64_t
 
 void* read_counters(void*, void* reset_peak) {
   bool resets = PyObject_IsTrue(reset_peak);
-  long long live, peak, blocks;
-  {
-    Guard guard(state.lock);
-    live = state.live, peak = state.peak, blocks = state.blocks.size();
-    if (resets) state.peak = state.live;
-  }
-  return Py_BuildValue("LLL", live, peak, blocks);  // may collect garbage, so the lock is not held
+  std::unique_lock guard(state.lock);
+  long long live = state.live, peak = state.peak, blocks = state.blocks.size();
+  if (resets) state.peak = state.live;
+  guard.unlock();  // making the tuple may collect garbage
+  return Py_BuildValue("LLL", live, peak, blocks);
 }
 
 }  // namespace
 
 extern "C" {
 
-int64_t memleak_is_installed() { return c10::GetCPUAllocator() == counting; }
+int memleak_is_installed() { return c10::GetCPUAllocator() == counting; }
 
-int64_t memleak_install() {
+int memleak_install() {
   if (inner) return memleak_is_installed();
   if (!c10::GetCPUAllocator()->raw_deleter()) return 0;
   wrap(c10::GetCPUAllocator());
   emulator_is_computing = reinterpret_cast<bool* (*)()>(dlsym(RTLD_DEFAULT, "memleak_emulator_computing"));
-  pthread_atfork([] { state.lock.lock(); }, [] { state.lock.unlock(); },
-                 [] {
-                   tracing = false;
-                   state.lock.unlock();
-                 });
+  auto in_child = [] { trace.is_on = false, state.lock.unlock(); };
+  pthread_atfork([] { state.lock.lock(); }, [] { state.lock.unlock(); }, in_child);
   if (inner == c10::GetDefaultCPUAllocator()) take_over_default();
   c10::SetCPUAllocator(counting, 1);
   return memleak_is_installed();
@@ -257,9 +274,8 @@ void memleak_uninstall() {
 void memleak_adopt(c10::StorageImpl* storage) {
   if (storage->allocator() == inner) storage->set_allocator(counting);
   c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
-  if (data.get() && data.get() == data.get_context() &&
-      data.compare_exchange_deleter(inner_free, &release)) {
-    remember(data.get(), storage->nbytes(), 0);
+  if (data.get() && data.get() == data.get_context() && data.compare_exchange_deleter(inner_free, &release)) {
+    remember(data.get(), storage->nbytes(), false);
   }
 }
 
@@ -279,23 +295,34 @@ void* memleak_reader() {
 
 int64_t memleak_freed_here() { return freed_here; }
 
+void memleak_set_layout(const Layout* layout) {
+  Guard guard(state.lock);
+  state.layout = layout ? *layout : Layout();
+}
+
+// Adopts a layout if it finds the given callers of the calling frame.
+int64_t memleak_try_layout(const Layout* layout, const Frame* callers, size_t count) {
+  int ends[2];
+  if (pipe(ends)) return false;
+  fcntl(ends[1], F_SETFL, O_NONBLOCK);
+  // A wrong layout must not crash. The kernel refuses a bad address, and a full pipe ends a circular walk.
+  Frame frames[kMaxDepth];
+  size_t depth = read_frames(frames, *layout, [&](char* at, size_t n) { return write(ends[1], at, n) > 0; });
+  for (int end : ends) close(end);
+  if (depth != std::min(count + 1, kMaxDepth)) return false;
+  if (std::memcmp(frames + 1, callers, (depth - 1) * sizeof(Frame))) return false;
+  if (!free_code) free_code = std::exchange(code_deallocator, keep_or_free_code);
+  memleak_set_layout(layout);
+  return true;
+}
+
 // Needs the GIL. Either way the stacks of earlier tracing are dropped.
-void memleak_set_tracing(int64_t on) {
-  std::vector<void*> codes;
-  {
-    Guard guard(state.lock);
-    for (auto& stack : state.stacks)
-      for (Frame& frame : stack) codes.push_back(frame.code);
-    for (auto& entry : state.blocks) entry.second.stack = 0;
-    state.stack_by_hash.clear();
-    state.stacks.resize(1);
-    state.bytes_by_stack.assign(1, state.live);
-    state.bytes_at_peak.clear();
-    state.traced_peak = 0;
-    state.peak_unsaved = false;
-    tracing = on;
-  }
-  for (void* code : codes) Py_DecRef(code);
+void memleak_set_tracing(int on) {
+  std::unique_lock guard(state.lock);
+  trace = Trace{&state.pool, bool(on)};
+  for (auto& entry : state.blocks) entry.second.stack = 0;
+  guard.unlock();
+  for (void* code : std::exchange(state.kept_codes, {})) Py_DecRef(code);
 }
 
 int64_t memleak_blocks(int64_t* out, int64_t room) {
@@ -312,23 +339,26 @@ int64_t memleak_blocks(int64_t* out, int64_t room) {
 
 int64_t memleak_bytes_by_stack(int64_t* out, int64_t room) {
   Guard guard(state.lock);
-  return copy_out(state.bytes_by_stack, out, room);
+  return copy_out(trace.bytes_by_stack, out, room);
 }
 
 int64_t memleak_bytes_at_peak(int64_t* out, int64_t room) {
   Guard guard(state.lock);
   save_peak();
-  state.traced_peak = 0;
-  return copy_out(state.bytes_at_peak, out, room);
+  trace.peak = 0;
+  return copy_out(trace.bytes_at_peak, out, room);
 }
 
-int64_t memleak_stack(int64_t* out, int64_t room, int64_t id) {
+// Writes a stack's lines. Its code objects go into a list, which keeps them even if tracing then ends.
+int64_t memleak_stack(int64_t* out, int64_t room, size_t id, void* codes) {
   Guard guard(state.lock);
-  int64_t count = 2 * state.stacks[id].size();
+  // If another tool has taken the deallocator's place, the code objects may be dead.
+  if (id >= trace.stacks.size() || code_deallocator != keep_or_free_code) return 0;
+  int64_t count = trace.stacks[id].size();
   if (count > room) return count;
-  for (Frame& frame : state.stacks[id]) {
-    *out++ = reinterpret_cast<intptr_t>(frame.code);
-    *out++ = frame.line;
+  for (Frame& frame : trace.stacks[id]) {
+    PyList_Append(codes, frame.code);
+    *out++ = std::max(PyCode_Addr2Line(frame.code, frame.instruction), 0);
   }
   return count;
 }

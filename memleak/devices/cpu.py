@@ -1,6 +1,10 @@
 """Exact tensor bytes on the CPU, from the counting allocator."""
 
+import atexit
 import ctypes
+import struct
+import sys
+import traceback
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +20,14 @@ from memleak.native.installation import installed_torch
 
 _SOURCE = Path(__file__).with_name("counting_allocator.cpp")
 _TRIAL_BYTES = 1237
+# The allocator's `Layout` on 64-bit CPython with a GIL. A cframe or an owner of 0 means that there is none.
+_FRAME_LAYOUTS = {
+    (3, 10): (0, 24, 24, 32, 96, 0, 0, 0),
+    (3, 11): (56, 8, 48, 32, 56, 69, 184, 168),
+    (3, 12): (56, 0, 8, 0, 56, 70, 192, 176),
+    (3, 13): (0, 72, 8, 0, 56, 70, 200, 184),
+    (3, 14): (0, 72, 8, 0, 56, 74, 208, 192),
+}
 
 
 class HostTensorProbe(TensorProbe):
@@ -40,17 +52,14 @@ class CountingProbe(HostTensorProbe):
         self._library = library = load_library(_SOURCE, lambda: [*installed_torch().flags("c10"), "-ldl"])
         number, pointer = ctypes.c_int64, ctypes.c_void_p
         for name, arguments in {
-            "install": [],
-            "uninstall": [],
-            "is_installed": [],
             "freed_here": [],
             "adopt": [pointer],
             "disown": [pointer],
-            "set_tracing": [number],
+            "try_layout": [pointer, pointer, number],
             "blocks": [pointer, number],
             "bytes_by_stack": [pointer, number],
             "bytes_at_peak": [pointer, number],
-            "stack": [pointer, number, number],
+            "stack": [pointer, number, number, pointer],
         }.items():
             function = getattr(library, f"memleak_{name}")
             function.argtypes, function.restype = arguments, number
@@ -64,6 +73,18 @@ class CountingProbe(HostTensorProbe):
             raise BuildError(
                 f"it miscounted a trial tensor, so the internals of torch {torch.__version__} differ"
             )
+        if not self._reads_frames():
+            self.caveat = "CPU tensors have no allocation sites: memleak cannot read this Python's frames."
+        atexit.register(library.memleak_set_layout, None)  # Python is about to free daemon threads' frames
+
+    def _reads_frames(self) -> bool:
+        """Give the allocator this Python's layout, which it tries on the present stack."""
+        layout = _FRAME_LAYOUTS.get(sys.version_info[:2])
+        if layout is None or "t" in sys.abiflags or sys.maxsize < 2**32:
+            return False
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        callers = b"".join(struct.pack("Pq", id(frame.f_code), frame.f_lasti) for frame in frames)
+        return bool(self._library.memleak_try_layout(struct.pack("8q", *layout), callers, len(frames)))
 
     def _counts_exactly(self) -> bool:
         """Try both of torch's ways to its allocator. Other threads do not disturb this thread's frees."""
@@ -82,8 +103,7 @@ class CountingProbe(HostTensorProbe):
         return self._read_counters(reset_peak)
 
     def host_bytes(self) -> int:
-        live, _, _ = self._read_counters(False)
-        return live
+        return self._read_counters(False)[0]
 
     def freed_bytes(self) -> int:
         return int(self._library.memleak_freed_here())
@@ -115,18 +135,17 @@ class CountingProbe(HostTensorProbe):
     def _by_stack(self, sizes: list[int]) -> dict[Stack, int]:
         totals: dict[Stack, int] = {}
         for number, size in enumerate(sizes):
-            if number and size:  # code that is compiled again gives equal stacks under new numbers
+            if size:  # code that is compiled again gives equal stacks under new numbers
                 stack = self._stack(number)
                 totals[stack] = totals.get(stack, 0) + size
         return totals
 
     def _stack(self, number: int) -> Stack:
-        if number not in self._stacks:
-            numbers = _fetch(self._library.memleak_stack, number)
-            codes = [ctypes.cast(address, ctypes.py_object).value for address in numbers[::2]]
-            rows = zip(codes, numbers[1::2], strict=True)
-            self._stacks[number] = tuple((code.co_filename, line, code.co_name) for code, line in rows)
-        return self._stacks[number]
+        if (stack := self._stacks.get(number)) is None:
+            codes: list[Any] = []  # the library fills it
+            rows = zip(_fetch(self._library.memleak_stack, number, id(codes)), codes, strict=True)
+            stack = tuple((code.co_filename, line, code.co_name) for line, code in rows)
+        return self._stacks.setdefault(number, stack)
 
 
 def _fetch(function: Any, *arguments: int) -> list[int]:
