@@ -51,27 +51,36 @@ struct Pages : std::pmr::memory_resource {
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 };
 
-// Each tensor takes and returns one node of the table, and the standard pool is slow to take one back.
-struct Nodes : std::pmr::memory_resource {
-  static constexpr size_t kSize = 32;
-  std::pmr::memory_resource* upstream;
-  void* spare = nullptr;  // each spare node begins with the address of the next
-
-  explicit Nodes(std::pmr::memory_resource* upstream) : upstream(upstream) {}
-  void* do_allocate(size_t bytes, size_t alignment) override {
-    if (bytes > kSize) return upstream->allocate(bytes, alignment);
-    return spare ? std::exchange(spare, *static_cast<void**>(spare)) : upstream->allocate(kSize);
-  }
-  void do_deallocate(void* start, size_t bytes, size_t alignment) override {
-    if (bytes > kSize) return upstream->deallocate(start, bytes, alignment);
-    *static_cast<void**>(start) = std::exchange(spare, start);
-  }
-  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+struct Block {
+  void* address;        // null in a vacant slot
+  int64_t size, stack;  // the stack is 0 when unknown
 };
 
-struct Block {
-  int64_t size;
-  int64_t stack;  // 0 when unknown
+// The live blocks by address, with linear probing, which is cheaper than std::unordered_map.
+struct Blocks {
+  std::pmr::vector<Block> slots;  // a power of two, and at most half full
+  size_t count = 0;
+
+  // Returns the slot of an address, or the vacant one where it belongs.
+  Block& find(void* address) {
+    size_t mask = slots.size() - 1, i = mix(mix(uintptr_t(address))) >> 32;
+    while (slots[i & mask].address && slots[i & mask].address != address) ++i;
+    return slots[i & mask];
+  }
+  bool place(Block block) { return !std::exchange(find(block.address), block).address; }  // is it new?
+  void add(Block block) {
+    if (2 * count >= slots.size())
+      for (Block old : std::exchange(slots, {2 * slots.size(), Block(), slots.get_allocator()})) place(old);
+    count += place(block);
+  }
+  Block remove(Block& slot) {
+    Block block = std::exchange(slot, {});
+    // The gap would hide the blocks behind it, so they are placed again.
+    size_t mask = slots.size() - 1, i = &slot - slots.data();
+    while (slots[++i & mask].address) place(std::exchange(slots[i & mask], {}));
+    --count;
+    return block;
+  }
 };
 
 struct Frame {
@@ -98,10 +107,9 @@ struct Trace {
 struct State {
   std::mutex lock;  // whoever holds it never waits for the GIL
   Pages pages;
+  Blocks blocks{{256, Block(), &pages}};
   int64_t live = 0, peak = 0;
   std::pmr::unsynchronized_pool_resource pool{&pages};
-  Nodes nodes{&pool};
-  std::pmr::unordered_map<void*, Block> blocks{&nodes};
   Trace trace{&pool};
   Layout layout{};                // all zero while frames must not be read
   std::vector<void*> kept_codes;  // guarded by the GIL
@@ -176,7 +184,7 @@ void save_peak() {
 void remember(void* address, int64_t size, bool is_new) {
   Guard guard(state.lock);
   int64_t stack = trace.is_on && is_new && state.layout.previous ? current_stack() : 0;
-  state.blocks[address] = {size, stack};
+  state.blocks.add({address, size, stack});
   if (stack) trace.bytes_by_stack[stack] += size;
   state.peak = std::max(state.peak, state.live += size);
   if (trace.is_on && state.live > trace.peak) trace.peak = state.live, trace.peak_unsaved = true;
@@ -184,14 +192,12 @@ void remember(void* address, int64_t size, bool is_new) {
 
 int64_t forget(void* address) {
   Guard guard(state.lock);
-  auto found = state.blocks.find(address);
-  if (found == state.blocks.end()) return 0;
+  Block& slot = state.blocks.find(address);
+  if (!slot.address) return 0;
   save_peak();
-  Block block = found->second;
-  if (block.stack) trace.bytes_by_stack[block.stack] -= block.size;
-  state.live -= block.size;
-  state.blocks.erase(found);
-  return block.size;
+  if (slot.stack) trace.bytes_by_stack[slot.stack] -= slot.size;
+  state.live -= slot.size;
+  return state.blocks.remove(slot).size;
 }
 
 void release(void* address) {
@@ -233,15 +239,17 @@ void take_over_default() {
 }
 
 // The readers below return how many numbers there are, and write only if all of them fit.
-int64_t copy_out(const std::pmr::vector<int64_t>& numbers, int64_t* out, int64_t room) {
-  if (int64_t(numbers.size()) <= room) std::copy(numbers.begin(), numbers.end(), out);
-  return numbers.size();
+template <typename Row>
+int64_t copy_out(const std::pmr::vector<Row>& rows, int64_t* out, int64_t room) {
+  int64_t count = rows.size() * sizeof(Row) / sizeof *out;
+  if (count && count <= room) std::memcpy(out, rows.data(), count * sizeof *out);
+  return count;
 }
 
 void* read_counters(void*, void* reset_peak) {
   bool resets = PyObject_IsTrue(reset_peak);
   std::unique_lock guard(state.lock);
-  long long live = state.live, peak = state.peak, blocks = state.blocks.size();
+  long long live = state.live, peak = state.peak, blocks = state.blocks.count;
   if (resets) state.peak = state.live;
   guard.unlock();  // making the tuple may collect garbage
   return Py_BuildValue("LLL", live, peak, blocks);
@@ -320,21 +328,14 @@ int64_t memleak_try_layout(const Layout* layout, const Frame* callers, size_t co
 void memleak_set_tracing(int on) {
   std::unique_lock guard(state.lock);
   trace = Trace{&state.pool, bool(on)};
-  for (auto& entry : state.blocks) entry.second.stack = 0;
+  for (Block& block : state.blocks.slots) block.stack = 0;
   guard.unlock();
   for (void* code : std::exchange(state.kept_codes, {})) Py_DecRef(code);
 }
 
-int64_t memleak_blocks(int64_t* out, int64_t room) {
+int64_t memleak_slots(int64_t* out, int64_t room) {
   Guard guard(state.lock);
-  int64_t count = 3 * state.blocks.size();
-  if (count > room) return count;
-  for (auto& [address, block] : state.blocks) {
-    *out++ = reinterpret_cast<intptr_t>(address);
-    *out++ = block.size;
-    *out++ = block.stack;
-  }
-  return count;
+  return copy_out(state.blocks.slots, out, room);
 }
 
 int64_t memleak_bytes_by_stack(int64_t* out, int64_t room) {

@@ -56,7 +56,7 @@ class CountingProbe(HostTensorProbe):
             "adopt": [pointer],
             "disown": [pointer],
             "try_layout": [pointer, pointer, number],
-            "blocks": [pointer, number],
+            "slots": [pointer, number],
             "bytes_by_stack": [pointer, number],
             "bytes_at_peak": [pointer, number],
             "stack": [pointer, number, number, pointer],
@@ -122,9 +122,9 @@ class CountingProbe(HostTensorProbe):
         self._stacks = {}
 
     def blocks(self) -> list[Block]:
-        numbers = _fetch(self._library.memleak_blocks)
+        numbers = _fetch(self._library.memleak_slots)
         rows = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
-        return [Block(address, size, self._stack(stack)) for address, size, stack in rows]
+        return [Block(address, size, self._stack(stack)) for address, size, stack in rows if address]
 
     def bytes_by_stack(self) -> dict[Stack, int]:
         return self._by_stack(_fetch(self._library.memleak_bytes_by_stack))

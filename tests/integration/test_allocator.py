@@ -7,6 +7,7 @@ from support import python
 
 PRELUDE = """
 import json, os, sys, threading, torch
+from memleak.devices.base import Meter
 from memleak.devices.registry import cpu_probe, probe_for
 from memleak.model.stacks import stack_of
 
@@ -245,3 +246,32 @@ def test_without_the_right_layout_it_counts_and_says_that_sites_are_missing(layo
     assert outcomes
     for counted, stacks, caveat in outcomes:
         assert (counted, stacks) == (32, 0) and "no allocation sites" in caveat
+
+
+def test_the_table_holds_exactly_the_live_blocks_as_threads_allocate_and_free():
+    listed, expected, counters = program(
+        """
+        import random
+
+        def churn(seed):
+            choices, kept = random.Random(seed), {}
+            for _ in range(20_000):
+                kept[choices.randrange(3000)] = torch.empty(choices.randrange(1, 500), dtype=torch.uint8)
+                kept.pop(choices.randrange(6000), None)
+            made.extend(kept.values())
+
+        probe = cpu_probe()
+        before = probe.blocks()
+        threads = [threading.Thread(target=churn, args=[seed]) for seed in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        listed = sorted(block[:2] for block in probe.blocks())
+        expected = [(tensor.data_ptr(), len(tensor)) for tensor in made] + [block[:2] for block in before]
+        print(json.dumps([listed, sorted(expected), Meter(probe).read()]))
+        """
+    )
+    live, _, blocks = counters
+    assert len(expected) > 5000 and listed == expected
+    assert (live, blocks) == (sum(size for _, size in expected), len(expected))
