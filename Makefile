@@ -83,8 +83,8 @@ emulator-matrix: $(addprefix emulator-,$(EMULATOR_MATRIX))  ## Test the emulator
 emulator-%:
 	test -x .envs/$@/bin/python || $(PYTHON) -m venv .envs/$@
 	.envs/$@/bin/python -m pip install --quiet torch==$* --editable '.[dev]'
-	.envs/$@/bin/python $(TEST) tests/emulator/test_commands.py tests/emulator/test_recorded.py $(ARGS)
-	.envs/$@/bin/python $(TEST) -m "cuda or emulator" $(EMULATED) --ignore tests/test_corpus.py $(ARGS)
+	.envs/$@/bin/python $(TEST) tests/integration/emulator/test_commands.py tests/integration/emulator/test_recorded.py $(ARGS)
+	.envs/$@/bin/python $(TEST) -m "cuda or emulator" $(EMULATED) --ignore tests/integration/test_corpus.py $(ARGS)
 
 # This environment sees the machine's own packages, so its torch is the one that fits the GPU.
 test-gpu:  ## Run the tests that need a GPU

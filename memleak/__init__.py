@@ -6,17 +6,15 @@ The names in `__all__` are the public API. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from memleak import model
-
 if TYPE_CHECKING:
     from memleak.api import check, measure
     from memleak.artifacts.checkpoint.compaction import compact
     from memleak.artifacts.checkpoint.inspection import inspect_checkpoint
+    from memleak.model import __version__ as __version__
     from memleak.model.errors import CheckFailed, UsageError
     from memleak.model.results import Finding, Result
     from memleak.workload import record, scenario, step
 
-__version__ = model.__version__
 __all__ = [
     "CheckFailed",
     "Finding",
@@ -33,6 +31,7 @@ __all__ = [
 
 # Imported on first use, so that the command line and the pytest plugin start without torch.
 _HOMES = {
+    "__version__": "model",
     "CheckFailed": "model.errors",
     "Finding": "model.results",
     "Result": "model.results",
@@ -45,16 +44,16 @@ _HOMES = {
     "scenario": "workload",
     "step": "workload",
 }
-model.describe = lambda result: import_module("memleak.render.text").describe(result)
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from their type checker
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'memleak' has no attribute {name!r}")
+        import_module("memleak.render.text")  # for the message of CheckFailed
         value = globals()[name] = getattr(import_module(f"memleak.{_HOMES[name]}"), name)
         return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})

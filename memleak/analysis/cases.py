@@ -45,7 +45,7 @@ class Case:
     def per_step(self) -> float:
         """The rate that is held against the workload."""
         suspect, evidence = self.suspect, self.evidence
-        if evidence.ignored_sites or (suspect.is_rate_rough and evidence.per_step):
+        if evidence.ignored_sites or evidence.is_rate_better or (suspect.is_rate_rough and evidence.per_step):
             return evidence.per_step
         return suspect.trend.per_step
 

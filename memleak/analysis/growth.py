@@ -79,6 +79,7 @@ class Suspect:
     device: str
     trend: Trend
     blocks_per_step: float = 0
+    is_count_flat: bool = False  # the number of tensors surely does not grow
     python_per_step: float = 0  # the part of heap growth that lies in Python's own pools
 
     @property
@@ -183,7 +184,7 @@ def _suspect(
         return Suspect(*key, trend, counted.per_step)
     if counted.state == "doubt" and trend.state == "flat":
         return Suspect(*key, dataclasses.replace(counted, per_step=trend.per_step))
-    return suspect
+    return Suspect(*key, trend, is_count_flat=counted.state == "flat")
 
 
 def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:

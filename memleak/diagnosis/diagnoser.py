@@ -84,7 +84,7 @@ class Diagnoser:
     def _investigation(self, suspect: Suspect, can_step: bool) -> Investigation | None:
         sampler, gap = self._sampler, suspect.trend.gap
         if suspect.name == "tensor":
-            tracker, count_grows = self._trackers[suspect.device], suspect.blocks_per_step > 0
+            tracker, count_grows = self._trackers[suspect.device], not suspect.is_count_flat
             return investigate_growth(tracker, sampler.step, gap, self.workload, sampler.collect, count_grows)
         places = Places(self._ignore)
         if can_step and suspect.name == "collected":

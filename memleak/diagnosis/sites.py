@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import truediv
+from statistics import mode
 from typing import NamedTuple
 
 from memleak.model.results import Site
@@ -112,22 +114,35 @@ def reference_census(censuses: Sequence[Census]) -> int:
     return max((i for i, census in enumerate(censuses) if census.step <= censuses[-1].step / 3), default=0)
 
 
-def growing_places(censuses: Sequence[Census]) -> dict[Place, tuple[int, float]]:
-    """Return the bytes gained and the bytes per step of each place that keeps growing.
+class Growth(NamedTuple):
+    """What one place has gained."""
 
-    What is merely alive does not count: the newest gradients outweigh a leak of four bytes.
-    """
+    size: int
+    per_step: float
+    is_exact: bool  # most intervals between censuses agree on the rate
+
+
+def growing_places(censuses: Sequence[Census]) -> dict[Place, Growth]:
+    """Return the places that keep growing. The newest gradients, merely alive, outweigh a leak of 4 bytes."""
     if len(censuses) < 2:
         return {}
     early, late = len(censuses) // 2, len(censuses) - max(1, len(censuses) // 4)
-    last = censuses[-1]
-    since = reference_census(censuses)
-    growing = {}
-    for place in last.sizes:
+    since, spans = reference_census(censuses), [b.step - a.step for a, b in pairwise(censuses)]
+    growing, repeating = {}, {}
+    for place in censuses[-1].sizes:
         sizes = [census.sizes.get(place, 0) for census in censuses]
-        largest_fall = max(0, *(before - after for before, after in pairwise(sizes)))
-        gained = sizes[-1] - sizes[since]
-        is_higher = min(sizes[late:]) > max(sizes[:early]) or not largest_fall
-        if is_higher and gained > largest_fall:
-            growing[place] = (sizes[-1] - min(sizes), gained / (last.step - censuses[since].step))
-    return growing
+        gains = [after - before for before, after in pairwise(sizes)]
+        largest_fall, gained = max(0, -min(gains)), sizes[-1] - sizes[since]
+        if gained > largest_fall and (min(sizes[late:]) > max(sizes[:early]) or not largest_fall):
+            rates = list(map(truediv, gains[since:], spans[since:]))
+            is_exact = mode(rates) > 0 and rates.count(mode(rates)) > 0.7 * len(rates)
+            rate = mode(rates) if is_exact else gained / sum(spans[since:])
+            growing[place] = Growth(sizes[-1] - min(sizes), rate, is_exact)
+            if sum(gain > 0 for gain in gains) > 1:
+                repeating[place] = growing[place]
+    return repeating or growing  # beside real growth, a single rise is a name that was first bound late
+
+
+def has_fallen(censuses: Sequence[Census]) -> bool:
+    """Say whether some line has let go of what it had collected, which bends the total."""
+    return any(place.frame for a, b in pairwise(censuses) for place in Counter(a.sizes) - Counter(b.sizes))

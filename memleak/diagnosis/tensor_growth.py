@@ -8,7 +8,7 @@ from memleak.devices.base import Meter, TensorProbe
 from memleak.diagnosis.hints import hint_for_loop
 from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation, take_steps
 from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
-from memleak.diagnosis.sites import Census, Place, Places, growing_places, reference_census
+from memleak.diagnosis.sites import Census, Place, Places, growing_places, has_fallen, reference_census
 from memleak.diagnosis.walk import is_array
 from memleak.model.stacks import Stack
 from memleak.recording.records import Evidence
@@ -59,19 +59,18 @@ def investigate_growth(
                 break
             collect()
             tracker.count(step)
-    growing = growing_places(tracker.censuses)
-    gains: Counter[Stack] = Counter()
-    if growing:
-        censuses = tracker.censuses
+    censuses, gains = tracker.censuses, Counter[Stack]()
+    if growing := growing_places(censuses):
         gains = Counter(censuses[-1].by_stack) - Counter(censuses[reference_census(censuses)].by_stack)
     for stack, _ in reversed(gains.most_common()):
         tracker.places.prefer(stack)
-    sizes = {place: size for place, (size, _) in growing.items()}
+    sizes = {place: growth.size for place, growth in growing.items()}
     evidence = Evidence(
         sites=tracker.places.sites(sizes, ignored=False),
         ignored_sites=tracker.places.sites(sizes, ignored=True),
-        per_step=sum(rate for place, (_, rate) in growing.items() if not place.is_ignored),
-        ignored_per_step=sum(rate for place, (_, rate) in growing.items() if place.is_ignored),
+        per_step=sum(growth.per_step for place, growth in growing.items() if not place.is_ignored),
+        ignored_per_step=sum(growth.per_step for place, growth in growing.items() if place.is_ignored),
+        is_rate_better={growth.is_exact for growth in growing.values()} == {True} and has_fallen(censuses),
     )
     blamed = {place for place in growing if not place.is_ignored}
     blocks = [block for block in tracker.probe.blocks() if tracker.places.of(block.stack) in blamed]

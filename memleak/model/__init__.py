@@ -3,4 +3,4 @@
 from collections.abc import Callable
 
 __version__ = "0.1.0"
-describe: Callable[[object], str] = repr  # a result as text; the package puts its renderer here
+describe: Callable[..., str] = repr  # a result as text; render/text.py puts its own here

@@ -14,8 +14,8 @@ BACKWARD = "<backward pass>"  # stands for the frames that the autograd thread d
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-# Snapshots come from other machines, so installed code is told by the shape of its path.
-_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python\d\.\d+t?/")
+# Snapshots come from other machines and systems, so installed code is told by the shape of its path.
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]|/lib/python\d\.\d+t?/|\\Lib\\")
 _COLLECTIVES = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 _LAUNCHERS = ("memleak", "pytest", "py.test", "torchrun")
 claimed_files: set[str] = set()

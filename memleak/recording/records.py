@@ -62,6 +62,7 @@ class Evidence:
     bound: Bound | None = None
     resource: Resource | None = None  # where the diagnosis knows better than the series
     per_step: float = 0  # the growth at `sites`
+    is_rate_better: bool = False  # than that of the series
     ignored_sites: list[Site] = field(default_factory=list)
     ignored_per_step: float = 0
     failure: str | None = None

@@ -47,7 +47,8 @@ def main():
     loader = DataLoader(Samples(), batch_size=4, **workers if context else {})
     kept, step = [], 0
     with torch.no_grad():
-        scores = [model(torch.zeros(64, 16)) for _ in range(10)]
+        for batch in [torch.zeros(4, 16)] * 50:
+            model(batch)
     compiled = torch.compile(lambda batch: model(batch), backend="eager") if "compile" in HABITS else model
     for _ in range(3):
         epoch_outputs = []

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import HAS_SIM, needs_sim
 
-OTHER_SIZES = Path(__file__).parent / "kernels" / "other_sizes.py"
+OTHER_SIZES = Path(__file__).parents[1] / "workloads" / "other_sizes.py"
 FIVE = [
     "lora-transposed-linear",
     "zero1-checkpoint",

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import memleak
 from memleak.artifacts.checkpoint import streams
 
-PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "checkpoints"
+PUBLIC = Path(__file__).parents[5] / "shared" / "data" / "checkpoints"
 
 
 def sizes(path):

@@ -9,7 +9,7 @@ import torch
 from support import measured
 
 pytestmark = pytest.mark.slow
-CORPUS = Path(__file__).parent / "corpus"
+CORPUS = Path(__file__).parents[1] / "corpus"
 ROWS = json.loads((CORPUS / "truth.json").read_text())
 HINTS = {
     "loss_sum_keeps_graph": "detach()",

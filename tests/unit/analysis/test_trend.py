@@ -2,14 +2,14 @@
 
 import math
 import random
+from array import array
 from itertools import accumulate
 
 import pytest
-from memleak.runner.buffer import Buffer
-from memleak.runner.session import MAX_STEPS
 
 from memleak.analysis.growth import Suspect
-from memleak.analysis.trend import MIN_ADAPTIVE_STEPS, assess
+from memleak.analysis.trend import MAX_STEPS, MIN_ADAPTIVE_STEPS, assess
+from memleak.recording.column import Column, read_column
 
 SEEDS = [*range(80), 525]
 MIB = 2**20
@@ -17,11 +17,12 @@ MIB = 2**20
 
 def run_adaptively(values, **rule):
     """Review at each doubling, as a session does. Return the last trend and the steps it took."""
-    buffer, review = Buffer(), MIN_ADAPTIVE_STEPS
+    cells = memoryview(array("q", [0] * (1 + 2 * 4096)))
+    column, review = Column(cells), MIN_ADAPTIVE_STEPS
     for step, value in enumerate(values):
-        buffer.add(step, int(value))
+        column.add(step, int(value))
         if step == review:
-            trend = assess(*buffer.contents(), final=step == MAX_STEPS, **rule)
+            trend = assess(*read_column(cells), final=step == MAX_STEPS, **rule)
             patience = Suspect("tensor", "cpu", trend).patience
             if trend.state == "flat" or (trend.state == "growing" and step >= patience) or step == MAX_STEPS:
                 return trend, step
@@ -195,12 +196,3 @@ def test_growth_that_starts_late_in_a_long_run_is_caught():
     values = [4096 * max(0, step - 2800) for step in range(4000)]
     trend = assess(range(4000), values, final=True)
     assert (trend.state, trend.per_step) == ("growing", 4096)
-
-
-def test_a_full_buffer_keeps_its_size_and_the_floor():
-    buffer = Buffer(capacity=64)
-    for step in range(100_000):
-        buffer.add(step, 7 * (step // 10) + 1000 * (step % 10))
-    kept_steps, values = buffer.contents()
-    assert 32 <= len(values) <= 64
-    assert values == [7 * (step // 10) for step in kept_steps]

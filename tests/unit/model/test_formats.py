@@ -9,7 +9,7 @@ from memleak.analysis import baselines
 from memleak.model import results
 from memleak.model.documents import load_report, to_plain
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[2] / "formats"
 
 
 def assert_holds_all_of(opened, saved):

@@ -74,7 +74,7 @@ def test_the_saved_result_is_never_overwritten():
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 def test_the_pictures_in_the_docs_can_be_remade():
     save(leaking(), healthy())
-    script = Path(__file__).parents[2] / "docs" / "images" / "capture.py"
+    script = Path(__file__).parents[3] / "docs" / "images" / "capture.py"
     subprocess.run([sys.executable, script, "result.json", "--out", "."], check=True)
     for name in ("terminal.png", "report.png"):
         assert Path(name).read_bytes().startswith(b"\x89PNG")

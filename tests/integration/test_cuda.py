@@ -9,13 +9,14 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 import torch
-from memleak.runner.driving import drive
-from memleak.runner.session import Plan, Session
 
 import memleak
 from memleak.artifacts.snapshot import summarise
 from memleak.devices import cuda, registry
 from memleak.emulator.launch import current_emulation
+from memleak.recording.records import Plan
+from memleak.session.session import Session
+from memleak.session.stepping import run_steps
 from memleak.settings import Settings
 
 pytestmark = pytest.mark.cuda
@@ -260,8 +261,10 @@ def test_a_limit_names_the_lines_at_a_peak_however_late_it_comes():
 def test_watching_leaves_the_peak_counters_and_a_finding_saves_a_snapshot(tmp_path):
     allocate(64 * MIB)
     peak, path = torch.cuda.max_memory_allocated(), tmp_path / "s.pickle"
-    with Session(Plan("script", Settings(steps=64), "cpu", is_watching=True, snapshot=path)) as session:
-        result = drive(session, leak(4096))
+    plan = Plan("script", Settings(steps=64), is_script=True, snapshot=path)
+    with Session.unsupervised(plan, "cpu") as session:
+        run_steps(session, leak(4096))
+        result = session.result()
     assert (result.device, torch.cuda.max_memory_allocated()) == ("cuda:0", peak)
     assert result.metrics["step_peak_bytes"] == 4096
     assert {"segments", "device_traces"} <= set(pickle.loads(path.read_bytes()))

@@ -72,7 +72,7 @@ def test_steps_can_be_marked_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("name", "steps"), [("train_batch", 180), ("Head", 220), ("torch.nn.functional:mse_loss", 180)]
+    ("name", "steps"), [("train_batch", 180), ("Head", 260), ("torch.nn.functional:mse_loss", 180)]
 )
 def test_step_on_picks_a_function_or_a_module(name, steps):
     result = watch(flags=["--step-on", name]).result
