@@ -37,7 +37,7 @@ def test_a_leak_is_found_with_one_step_per_forward_call(habit):
 
 def test_spawned_loader_workers_run():
     done = watch("spawn")
-    assert (done.result["steps"], done.result["findings"]) == (180, []) and "__main__" in done.err
+    assert (done.result["steps"], done.result["verdict"]) == (180, "pass") and "__main__" in done.err
 
 
 def test_steps_stops_the_script():
@@ -62,7 +62,7 @@ def test_the_scripts_failure_is_its_own(habit, cause):
     done = watch(habit, flags=["--timeout", 12] if habit == "hang" else [])
     assert (done.code, done.result["verdict"], done.result["steps"]) == (3, "error", 170)
     assert cause in done.result["reason"]
-    assert "in misbehave" in done.result["traceback"] and "memleak/watching" not in done.result["traceback"]
+    assert "in misbehave" in done.result["traceback"] and "memleak/watch" not in done.result["traceback"]
 
 
 def test_steps_can_be_marked_by_hand():

@@ -1,4 +1,4 @@
-"""The built-in scenarios at a second size, and the cases that need a device, for tests/integration/test_scenarios.py."""
+"""The built-in scenarios at a second size, and the cases that need a device, for test_scenarios.py."""
 
 import torch
 from memleak.scenarios import (

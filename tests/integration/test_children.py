@@ -1,0 +1,70 @@
+"""Child processes are followed, however they were started."""
+
+import pytest
+from support import WORKLOADS, measured, only_finding
+
+SCRIPT = WORKLOADS / "families.py"
+slow = pytest.mark.slow
+
+
+def watch(*arguments):
+    return measured("watch", SCRIPT, *arguments).result
+
+
+def assert_is_the_datasets_cache(result):
+    finding = only_finding(result)
+    assert finding["process"].startswith("DataLoader worker") and "1 more like it" in finding["message"]
+    assert (finding["resource"], finding["per_step"]) == ("tensor", 2 * 12004)
+    assert finding["sites"][0]["source"] == "self.decoded[index] = torch.zeros(3001)"
+    assert "decoded (dict" in finding["retainers"][0]
+    assert {series["process"] for series in result["series"]} == {None, finding["process"]}
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_leak_in_loader_workers_is_one_finding_with_its_line(method):
+    assert_is_the_datasets_cache(watch("loader", method))
+
+
+def test_run_follows_them_too():
+    assert_is_the_datasets_cache(measured("run", f"{SCRIPT}:scenario").result)
+
+
+def test_workers_that_restart_each_epoch_are_no_leak():
+    result = watch("restarted")
+    assert result["verdict"] == "pass", result["reason"] or result["findings"]
+    assert any("started afresh" in note for note in result["notes"])
+
+
+@slow
+def test_pages_that_are_copied_from_the_parent_are_told_apart():
+    finding = only_finding(watch("copying", "list"))
+    assert finding["resource"] == "copied" and "reference count" in finding["hint"]
+    assert finding["per_step"] == pytest.approx(128 * 1057, rel=0.2)
+    assert [site["source"] for site in finding["sites"]] == ["return len(self.texts[index])"]
+
+
+@slow
+def test_the_same_data_in_an_array_passes():
+    result = watch("copying", "array")
+    assert result["verdict"] == "pass", result["reason"] or result["findings"]
+
+
+def test_a_pool_worker_that_keeps_python_objects():
+    finding = only_finding(watch("pool"))
+    assert (finding["process"], finding["resource"]) == ("ForkPoolWorker-1", "python")
+    assert finding["per_step"] == pytest.approx(20_000, rel=0.02)
+    assert finding["sites"][0]["source"] == "kept.append(bytearray(20_000))"
+
+
+def test_a_parent_without_steps_is_judged_by_its_worker():
+    result = watch("server")
+    finding = only_finding(result)
+    assert (result["counted"], result["steps"]) == ("forward calls of Linear", 295)
+    assert (finding["process"], finding["per_step"]) == ("Server", 12004)
+
+
+@slow
+def test_another_program_is_measured_from_outside():
+    finding = only_finding(watch("program"))
+    assert finding["process"].startswith("python") and finding["sites"] == []
+    assert finding["per_step"] == pytest.approx(200_000, rel=0.1)
