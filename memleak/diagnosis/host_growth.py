@@ -45,7 +45,9 @@ def investigate_host(
     wanted = int(min(128, max(16, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
     if suspect.name == "copied":  # a search for holders would copy every page that it read
         steps, gained = yield from _changes_by_line(2, read)
-        return _with_sites(evidence, suspect, places, steps, _without_temporaries(gained))
+        least = 0.25 * suspect.trend.per_step * steps  # the diagnosis itself copies some pages
+        gained = Counter({line: size for line, size in gained.items() if size > least})
+        return _with_sites(evidence, suspect, places, steps, gained)
     before = weigh(workload)
     if is_heap:
         steps, gained = yield from _python_allocations(wanted, collect)

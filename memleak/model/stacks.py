@@ -44,7 +44,7 @@ def is_harness_file(file: str) -> bool:
 def is_user_file(file: str) -> bool:
     if file in claimed_files or file.startswith(_PACKAGE + os.sep):
         return not is_harness_file(file)
-    if file.startswith("<"):
+    if file[:1] in ("", "<"):
         return file.startswith(("<stdin", "<ipython", "<python-input", "<doctest"))
     is_launcher = os.path.basename(file) in _LAUNCHERS
     return not (is_launcher or file.startswith(_STANDARD_LIBRARY) or _INSTALLED.search(file))

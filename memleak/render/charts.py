@@ -20,6 +20,7 @@ _SERIES_TITLES = {
     "reserved": "Reserved memory",
     "python": "Python objects",
     "native": "Native heap",
+    "copied": "Memory copied from the parent",
     "fd": "Open descriptors",
     "thread": "Threads",
     "process": "Child processes",
@@ -99,24 +100,28 @@ def variants_of(results: Sequence[Result]) -> list[Variant]:
 
 def step_charts(variants: Sequence[Variant], share_of_page: float = 1) -> list[Chart]:
     """Chart each series that is at fault in some variant, then the judged device's tensor bytes."""
-    at_fault = [(s.name, s.device) for variant in variants for s in faulty_series(variant.result)]
-    judged = [(s.name, s.device) for variant in variants for s in variant.result.series[:1]]
+    at_fault = [(s.name, s.device, s.process) for variant in variants for s in faulty_series(variant.result)]
+    judged = [(s.name, s.device, None) for variant in variants for s in variant.result.series[:1]]
     # Each rank has a device of its own, so the judged series share a chart whatever their device.
-    groups: dict[tuple[str, str] | None, list[tuple[Variant, Series]]] = {}
+    groups: dict[object, list[tuple[Variant, Series]]] = {}
     for key in dict.fromkeys([*at_fault, *judged]):
         for variant in variants:
             for index, series in enumerate(variant.result.series):
-                if (series.name, series.device) == key and series.steps and series.values:
+                if (series.name, series.device, series.process) == key and series.steps and series.values:
                     groups.setdefault(key if index else None, []).append((variant, series))
     shown = [members for key, members in groups.items() if key is None or key in at_fault]
     points = int(_PAGE_POINTS * share_of_page / max(sum(map(len, shown)), 1))
-    return [_chart(group, any((s.name, s.device) in at_fault for _, s in group), points) for group in shown]
+    return [
+        _chart(group, any((s.name, s.device, s.process) in at_fault for _, s in group), points)
+        for group in shown
+    ]
 
 
 def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -> Chart:
     first = members[0][1]
     devices = ", ".join(dict.fromkeys(series.device for _, series in members))
     title = _SERIES_TITLES.get(first.name, first.name) + ("" if devices == "host" else f" on {devices}")
+    title += f" in {first.process}" if first.process else ""
     low, high = (pick(pick(series.values) for _, series in members) for pick in (min, max))
     # An axis from zero would hide a small leak in a large model, and any other would dramatise noise.
     fitted = at_fault and high > low

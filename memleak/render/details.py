@@ -95,6 +95,8 @@ def _evidence(finding: Finding) -> list[Fact]:
             label = "at the peak"
         elif finding.resource in COUNTED_RESOURCES:
             label = "opened at" if finding.resource == "fd" else "started at"
+        elif finding.resource == "copied":
+            label = "copied at"
         facts.append(Fact(label, [_site(site, finding) for site in sites], more, is_code=True))
     if finding.retainers:
         retainers, more = first_rows(finding.retainers)
