@@ -19,7 +19,7 @@ MATRIX ?= 3.10:2.6.0 3.13:2.14.1 3.14:2.10.0
 # The oldest, two with different faults in their pinned-memory counters, and the newest.
 EMULATOR_MATRIX ?= 2.6.0 2.9.1 2.11.0 2.16.0
 
-.PHONY: run test test-slow slow-cpu slow-gpu lint gate baseline
+.PHONY: run test test-unit test-slow slow-cpu slow-gpu lint gate baseline
 .PHONY: bench bench-rivals upstream matrix emulator-matrix test-gpu
 
 run: $(READY)  ## Catch the five upstream faults and clear their fixes
@@ -36,6 +36,9 @@ run: $(READY)  ## Catch the five upstream faults and clear their fixes
 test: $(READY)  ## Run the tests
 	$(BIN)/python $(OUTSIDE) $(ARGS) $(OR_NONE_SELECTED)
 	$(BIN)/python $(INSIDE) $(ARGS) $(OR_NONE_SELECTED)
+
+test-unit: $(READY)  ## Run the tests that start no process
+	$(BIN)/python -m pytest tests/unit $(ARGS)
 
 test-slow: slow-cpu slow-gpu  ## Run the slow tests: the corpus, on the CPU and on the emulator, and a few more
 

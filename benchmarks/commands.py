@@ -36,26 +36,28 @@ class Command:
 
 
 def run_in_slices(*commands):
-    """Let long commands take short turns on one core, and return the seconds that each was let run."""
+    """Let commands and their children take short turns on one core. Return the seconds that each ran."""
     running, seconds = {}, dict.fromkeys(commands, 0)
     for command in commands:
-        child = running[command] = subprocess.Popen(command.argv, stderr=subprocess.DEVNULL)
-        child.send_signal(signal.SIGSTOP)
+        child = running[command] = subprocess.Popen(
+            command.argv, stderr=subprocess.DEVNULL, start_new_session=True
+        )
+        os.killpg(child.pid, signal.SIGSTOP)
         os.sched_setaffinity(child.pid, {max(os.sched_getaffinity(0))})
     try:
         while running:
             for command, child in list(running.items()):
                 end, start = os.pidfd_open(child.pid), time.perf_counter()
-                child.send_signal(signal.SIGCONT)
+                os.killpg(child.pid, signal.SIGCONT)
                 has_ended = select.select([end], [], [], SLICE_SECONDS)[0]
-                child.send_signal(signal.SIGSTOP)
+                os.killpg(child.pid, signal.SIGSTOP)
                 seconds[command] += time.perf_counter() - start
                 os.close(end)
                 if has_ended:
                     assert running.pop(command).wait() == command.exit_code
     finally:
         for child in running.values():
-            child.kill()
+            os.killpg(child.pid, signal.SIGKILL)
     return list(seconds.values())
 
 

@@ -55,7 +55,7 @@ def in_turns(benchmark, measured, reference):
     return cost / base
 
 
-@pytest.mark.parametrize(("workload", "steps", "target"), [("mlp", 4096, 1.15), ("transformer", 1024, 1.02)])
+@pytest.mark.parametrize(("workload", "steps", "target"), [("mlp", 4096, 1.10), ("transformer", 1024, 1.02)])
 def test_a_passing_check_against_the_bare_loop(benchmark, workload, steps, target):
     assert in_turns(benchmark, Loop(workload, steps, "--check"), Loop(workload, steps)) <= target
 
