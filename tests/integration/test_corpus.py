@@ -12,15 +12,33 @@ pytestmark = pytest.mark.slow
 CORPUS = Path(__file__).parents[1] / "corpus"
 ROWS = json.loads((CORPUS / "truth.json").read_text())
 HINTS = {
-    "loss_sum_keeps_graph": "detach()",
-    "forward_hook_each_step": "remove()",
-    "grad_hook_each_step": "remove()",
-    "id_keyed_map": "id()",
-    "slice_keeps_storage": "slice of 128 B",
-    "exception_keeps_frames": "traceback",
-    "create_graph_backward": "create_graph",
-    "ctx_output_attribute": "save_for_backward",
-    "autocast_cache_not_cleared": "C++",
+    "detach()": ["loss_sum_keeps_graph", "hidden_state_not_detached", "cpp_only_saved_tensors"],
+    "remove()": ["forward_hook_each_step", "grad_hook_each_step"],
+    "save_for_backward": ["ctx_output_attribute", "ctx_owner_cycle"],
+    "view of its own output": ["ctx_saves_view_of_output"],
+    "create_graph": ["create_graph_backward"],
+    "maxsize": ["lru_cache_on_method"],
+    "id()": ["id_keyed_map"],
+    "traceback": ["exception_keeps_frames"],
+    "slice of 128 B": ["slice_keeps_storage"],
+    ".numpy()": ["numpy_keeps_storage"],
+    "C++ cache": ["autocast_cache_not_cleared", "jit_trace_each_step"],
+    "optimizer keeps": ["param_group_each_step"],
+    "keeps getting longer": ["kv_cache_not_reset", "doubling_buffer"],
+    "allocates without freeing": ["native_malloc"],
+    "Close what is opened": ["shard_fd_not_closed"],
+    "Signal the thread": ["prefetch_thread_abandoned"],
+    "join the process": ["loader_iterators_keep_workers"],
+    "No name holds": ["config_patch_each_step"],
+    "Nothing empties": [
+        "compile_recompiles",
+        "eval_outputs_every_10",
+        "starts_after_step_30",
+        "scalar_tensor_list",
+        "hidden_under_batch_noise",
+        "background_thread_results",
+        "request_records",
+    ],
 }
 # One uses a setting that torch 2.6 lacks, and the other is a leak in torch itself that 2.10 did not have.
 OLDEST_TORCH = {"compile_recompiles": "2.7", "config_patch_each_step": "2.13"}
@@ -60,7 +78,8 @@ def test_a_leak_gives_one_finding_with_its_rate_line_and_retainer(results, row):
     assert result["verdict"] == "fail", result["reason"]
     (finding,) = result["findings"]
     assert ("cycle" if finding["kind"] == "cycle" else finding["resource"]) == row["resource"]
-    assert HINTS.get(row["case"], "") in (finding["hint"] or "")
+    (advice,) = [words for words, names in HINTS.items() if row["case"] in names]
+    assert advice in finding["hint"]
     if row["retainer"]:
         assert row["retainer"].rpartition(".")[2] in re.findall(r"\w+", finding["retainers"][0])
     site = finding["sites"][0]
