@@ -1,13 +1,12 @@
 """Proves each probe on an allocation of known size. It registers `sim`, so it needs a process of its own."""
 
-import contextlib
 import mmap
 import os
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -79,13 +78,9 @@ def _prove_tensors(name: str, probe: TensorProbe) -> Result:
         problem = f"A tensor of {size:,} B read as {held:,} B, and as {left:,} B once it was freed."
     elif not problem and not is_traced and not is_limited:
         problem = "The tensor was counted, but the line that allocated it was not found."
-    notes = [
-        f"The {probe.name} probe saw {held:,} B of {size:,} B come and go.",
-        *filter(None, [probe.caveat]),
-    ]
-    return _verdict(
-        name, problem, device=probe.device, probe=probe.name, metrics={"peak_bytes": held}, notes=notes
-    )
+    seen = f"The {probe.name} probe saw {held:,} B of {size:,} B come and go."
+    notes, metrics = [seen, *filter(None, [probe.caveat])], {"peak_bytes": held}
+    return _verdict(name, problem, device=probe.device, probe=probe.name, metrics=metrics, notes=notes)
 
 
 def _prove_values(name: str, probe: TensorProbe) -> Result:
@@ -110,13 +105,11 @@ def _prove_driver(name: str, probe: TensorProbe) -> Result:
     after = probe.other_counters()
     seen = sum(after.get(part, 0) - before.get(part, 0) for part in (counter, "reserved"))
     problem = None if seen >= tensor.nbytes else f"NVML saw {format_exact_bytes(seen)} of 64 MiB."
-    notes = (
-        [] if counter == "driver" else ["NVML cannot single out this process, so growth there is only noted."]
-    )
-    return _verdict(name, problem, device=probe.device, notes=notes)
+    note = "NVML cannot single out this process, so growth there is only noted."
+    return _verdict(name, problem, device=probe.device, notes=[] if counter == "driver" else [note])
 
 
-@contextlib.contextmanager
+@contextmanager
 def _thread() -> Iterator[None]:
     done = threading.Event()
     thread = threading.Thread(target=done.wait)
@@ -126,7 +119,7 @@ def _thread() -> Iterator[None]:
     thread.join()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _shared_memory() -> Iterator[None]:
     with mmap.mmap(-1, _MIB) as pages:
         pages.write(bytes(_MIB))
@@ -138,12 +131,8 @@ def _examine_host() -> Iterator[Result]:
     readers = host.heaps | host.readers
     waiting_child = [sys.executable, "-c", "import sys; sys.stdin.read()"]
     trials: dict[str, tuple[str, int, Callable[[], AbstractContextManager[Any]]]] = {
-        "python": (
-            "Python objects",
-            300_000,
-            lambda: contextlib.nullcontext([x + 0.5 for x in range(10_000)]),
-        ),
-        "native": ("native heap", _MIB - 4096, lambda: contextlib.nullcontext(bytearray(_MIB))),
+        "python": ("Python objects", 300_000, lambda: nullcontext([x + 0.5 for x in range(10_000)])),
+        "native": ("native heap", _MIB - 4096, lambda: nullcontext(bytearray(_MIB))),
         "shared": ("shared memory", _MIB, _shared_memory),
         "fd": ("descriptors", 1, lambda: open(os.devnull)),  # noqa: SIM115
         "thread": ("threads", 1, _thread),
@@ -157,6 +146,5 @@ def _examine_host() -> Iterator[Result]:
         with allocate() as _kept:
             seen = readers[series]() - before
         del _kept
-        yield _verdict(
-            name, None if seen >= least else f"The counter rose by {seen:,}, not by {least:,}.", device="host"
-        )
+        problem = None if seen >= least else f"The counter rose by {seen:,}, not by {least:,}."
+        yield _verdict(name, problem, device="host")

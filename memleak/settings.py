@@ -1,11 +1,10 @@
 """Every setting, its default and its validation, whether it comes from a flag, a file or an argument."""
 
-import dataclasses
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +65,7 @@ class Settings:
             elif isinstance(parsed, dict):
                 parsed = getattr(self, name) | parsed
             changes[name] = parsed
-        return dataclasses.replace(self, **changes)
+        return replace(self, **changes)
 
 
 DEFAULT_TOLERANCE = Tolerance(relative=0.05, absolute=4096)
@@ -159,13 +158,9 @@ def _tolerance(value: Any) -> Tolerance:
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
-    "steps": _whole_number(1),
-    "warmup": _whole_number(0),
-    "max_time": _seconds,
-    "timeout": _seconds,
-    "seed": _whole_number(0),
-    "threads": _whole_number(1),
-    "ranks": _whole_number(1),
+    **dict.fromkeys(("steps", "threads", "ranks"), _whole_number(1)),
+    **dict.fromkeys(("warmup", "seed"), _whole_number(0)),
+    **dict.fromkeys(("max_time", "timeout"), _seconds),
     "limits": lambda value: _table(value, parse_size),
     "tolerate": _rates,
     "ignore": _texts,
@@ -190,8 +185,7 @@ def find_project(start: Path | None = None) -> Path | None:
 
 def load_settings(start: Path | None = None) -> Settings:
     """Return the defaults, with `[tool.memleak]` of the nearest pyproject.toml applied."""
-    path = find_project(start)
-    if path is None:
+    if (path := find_project(start)) is None:
         return Settings()
     if sys.version_info >= (3, 11):
         import tomllib
@@ -211,7 +205,7 @@ def load_settings(start: Path | None = None) -> Settings:
     except UsageError as error:
         raise UsageError(f"{path}, [tool.memleak]: {error}") from None
     targets = [_from_project(target, path.parent) for target in settings.targets]
-    return dataclasses.replace(settings, targets=targets, baseline=str(path.parent / settings.baseline))
+    return replace(settings, targets=targets, baseline=str(path.parent / settings.baseline))
 
 
 def _from_project(target: str, root: Path) -> str:

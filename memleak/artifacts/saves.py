@@ -31,8 +31,10 @@ class SaveWatcher:
         files = self._files()
         for modified, path, size in sorted(files, key=lambda file: -file[2]):
             # File times are coarse, so a file of the same time can still be new.
-            is_new = modified > self._newest or (
-                modified == self._newest and (path, size) not in self._written_then
+            is_new = (
+                (path, size) not in self._written_then
+                if modified == self._newest
+                else modified > self._newest
             )
             family = re.sub(r"\d+(\.\d+)?", "#", os.path.relpath(path, self._folder)) if is_new else None
             if family and family not in fresh and _is_checkpoint(path):

@@ -61,41 +61,30 @@ def _table(title: str, column: str, sizes: Mapping[Place, int], places: Places) 
 def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: int) -> Result:
     places = Places(read_source=False)  # the files are another machine's
     totals, live = snapshot.totals(device), _live_by_place(snapshot, device, places)
-    reserved, gaps = totals["reserved_bytes"], totals["inactive_split_bytes"]
-    cache = reserved - totals["active_bytes"] - gaps
-    notes = [
-        f"Of {format_bytes(reserved)} reserved, {format_bytes(totals['active_bytes'])} is in use, "
-        f"{format_bytes(gaps)} lies in gaps between blocks, and {format_bytes(cache)} is plain cache."
-    ]
+    reserved, active, gaps = totals["reserved_bytes"], totals["active_bytes"], totals["inactive_split_bytes"]
+    whole, used, split, cached = map(format_bytes, (reserved, active, gaps, reserved - active - gaps))
+    parts = f"{used} is in use, {split} lies in gaps between blocks, and {cached} is plain cache"
+    notes = [f"Of {whole} reserved, {parts}."]
     if not any(place.frame for place in live):
         notes.append("It has no stacks. Call torch.cuda.memory._record_memory_history() before the work.")
     for size, stack in snapshot.out_of_memory_events(device)[-3:]:
         frame = places.of(stack).frame
-        notes.append(
-            f"A request for {format_bytes(size)} ran out of "
-            f"memory{f' at {frame[0]}:{frame[1]}' if frame else ''}."
-        )
+        where = f" at {frame[0]}:{frame[1]}" if frame else ""
+        notes.append(f"A request for {format_bytes(size)} ran out of memory{where}.")
     tables = _table("Live bytes by line", "live_bytes", live, places)
     if earlier is not None:
         grown = live - _live_by_place(earlier, device, places)
         tables = _table("Growth since the earlier snapshot", "grown_bytes", grown, places) + tables
         before = earlier.totals(device)
-        changes = (
-            f"{n.removesuffix('_bytes')} {_signed(totals[n] - before[n])}"
-            for n in ("allocated_bytes", "reserved_bytes")
-        )
-        notes.append(f"Since the earlier snapshot: {', '.join(changes)}.")
-    findings = []
+        allocated, held = (_signed(totals[n] - before[n]) for n in ("allocated_bytes", "reserved_bytes"))
+        notes.append(f"Since the earlier snapshot: allocated {allocated}, reserved {held}.")
+    draft = Result(name, UNDECIDED, device=f"cuda:{device}", metrics=dict(totals), notes=notes, tables=tables)
     if gaps > _FRAGMENTED_BYTES and gaps > _FRAGMENTED_SHARE * reserved:
-        message = (
-            f"{format_bytes(gaps)}, or {gaps / reserved:.0%} of the reserved memory, "
-            "lies in gaps that cannot be released."
-        )
-        findings.append(
-            Finding("fragmentation", message, "tensor", f"cuda:{device}", hint=FRAGMENTATION_HINT)
-        )
-    draft = Result(name, UNDECIDED, device=f"cuda:{device}", metrics=dict(totals), tables=tables)
-    return decide(replace(draft, findings=findings, notes=notes))
+        share = f"{gaps / reserved:.0%} of the reserved memory"
+        message = f"{split}, or {share}, lies in gaps that cannot be released."
+        finding = Finding("fragmentation", message, "tensor", draft.device, hint=FRAGMENTATION_HINT)
+        draft = replace(draft, findings=[finding])
+    return decide(draft)
 
 
 def _signed(size: int) -> str:

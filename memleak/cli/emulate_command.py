@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -19,8 +20,6 @@ def command(arguments: tuple[str, ...], lists_cards: bool, **flags: Any) -> None
 
     torch's CUDA allocator is the real one, and values are computed on the CPU. Options go before COMMAND.
     """
-    import dataclasses
-
     from memleak.emulator.choice import chosen_emulation
     from memleak.emulator.launch import environment_for
     from memleak.settings import load_settings
@@ -28,7 +27,7 @@ def command(arguments: tuple[str, ...], lists_cards: bool, **flags: Any) -> None
     if lists_cards:
         _show_cards()
         return
-    emulation = chosen_emulation(dataclasses.replace(load_settings(), device="auto"), flags)
+    emulation = chosen_emulation(replace(load_settings(), device="auto"), flags)
     if emulation is None:
         raise UsageError("Name a card with --gpu. `memleak emulate --list` shows them.")
     if not arguments:

@@ -45,9 +45,7 @@ def command(
     from memleak.runner.suite import find_workloads
     from memleak.settings import load_settings
 
-    margins = parse_pairs(
-        "tolerance", tuple(item if "=" in item else f"default={item}" for item in tolerance)
-    )
+    margins = parse_pairs("tolerance", [item if "=" in item else f"default={item}" for item in tolerance])
     configured = load_settings().updated(baseline=baseline, tolerance=margins)
     refuse_typos([*configured.updated(**flags).limits, *configured.tolerance])
     if not targets and not configured.targets:
@@ -55,16 +53,11 @@ def command(
     path = Path(configured.baseline)
     if os.path.realpath(path) in map(os.path.realpath, outputs.paths.values()):
         raise UsageError(f"A report would overwrite the baseline {path}.")
-    update_command = shlex.join(
-        ["memleak", "gate", "--update", *as_arguments(flags | {"baseline": baseline}), *targets]
-    )
-    comparison = Comparison(
-        load_baseline(path, None if update else update_command),
-        configured.tolerance,
-        torch_version(),
-        update_command,
-        compare_emulated or configured.compare_emulated,
-    )
+    arguments = as_arguments(flags | {"baseline": baseline})
+    update_command = shlex.join(["memleak", "gate", "--update", *arguments, *targets])
+    known = load_baseline(path, None if update else update_command)
+    across_cards = compare_emulated or configured.compare_emulated
+    comparison = Comparison(known, configured.tolerance, torch_version(), update_command, across_cards)
     if update:
         require_writable(path)
     emulate_if_asked(configured, flags)
@@ -74,7 +67,5 @@ def command(
             results, recorded = gating.record(supervisor, workloads, path)
             click.echo(f"Recorded {recorded} of {len(results)} results in {os.path.relpath(path)}.", err=True)
         else:
-            results = [
-                r for workload in workloads for r in gating.compare(supervisor, workload, comparison, flags)
-            ]
+            results = [r for each in workloads for r in gating.compare(supervisor, each, comparison, flags)]
     outputs.finish(require_measured(results, flags["limits"]))

@@ -23,12 +23,7 @@ if TYPE_CHECKING:
 @click.option("--since", metavar="EARLIER", help="For a snapshot, show what grew since this one.")
 @with_outputs
 def command(
-    paths: tuple[str, ...],
-    max_waste_share: str | None,
-    max_waste_bytes: str | None,
-    duplicates: bool,
-    since: str | None,
-    outputs: Outputs,
+    paths: tuple[str, ...], duplicates: bool, since: str | None, outputs: Outputs, **thresholds: str | None
 ) -> None:
     """Measure bloat in checkpoints, or summarise CUDA snapshots.
 
@@ -38,7 +33,7 @@ def command(
     from memleak.artifacts.checkpoint.inspection import unreadable_result
     from memleak.settings import load_settings
 
-    settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
+    settings = load_settings().updated(**thresholds)
     protect_from_reports((*paths, since) if since else paths, outputs)
     finder = DuplicateFinder() if duplicates else None
     seen: set[str] = set()

@@ -16,6 +16,7 @@ def command() -> None:
         summary, functions = summary_of(path)
         click.echo(f"{click.style(name, bold=True)}  ({', '.join(functions)})")
         click.echo(textwrap.fill(summary, width, initial_indent="    ", subsequent_indent="    "))
+    click.echo()
     click.echo(
-        "\nRun all of a scenario with `memleak run NAME`, or one function with `memleak run NAME:FUNCTION`."
+        "Run all of a scenario with `memleak run NAME`, or one function with `memleak run NAME:FUNCTION`."
     )

@@ -1,7 +1,7 @@
 """The options that the measuring commands share. Each defaults to None, so that the configuration applies."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -23,18 +23,12 @@ _OPTIONS = {
     "ranks": {"type": int, "metavar": "N", "help": "Run on N ranks."},
     "threads": {"type": int, "metavar": "N", "help": "CPU threads, on which peaks depend.  [default: 1]"},
     "seed": {"type": int, "metavar": "N", "help": "Seed for torch, NumPy and random.  [default: 0]"},
-    "limit": {
-        "multiple": True,
-        "metavar": "METRIC=VALUE",
-        "help": "Fail above this, as in peak_bytes=64MiB.",
-    },
+    "limit": {"multiple": True, "metavar": "METRIC=VALUE", "help": "Fail above this, like peak_bytes=64MiB."},
     "tolerate": {"multiple": True, "metavar": "RESOURCE=RATE", "help": "Accept this growth per step."},
     "ignore": {"multiple": True, "metavar": "SITE", "help": "Only note growth from FILE[:LINE] or a module."},
 }
 
-snapshot_option = click.option(
-    "--snapshot", metavar="FILE", help="On a finding, save CUDA's allocator snapshot."
-)
+snapshot_option = click.option("--snapshot", metavar="FILE", help="On a finding, save a CUDA snapshot.")
 show_output_option = click.option("--show-output", is_flag=True, help="Pass on what the workloads print.")
 capture_option = click.option("--capture", metavar="DIR", help="Keep the captures, for `memleak report DIR`.")
 
@@ -51,14 +45,17 @@ verbose_option = click.option(
 )
 
 
-def with_emulator_options(function: Callable[..., None]) -> Callable[..., None]:
-    """Add the emulator's options to a command that takes no other setting."""
-    for name, attributes in reversed(_EMULATOR_OPTIONS.items()):
-        function = click.option(f"--{name}", **attributes)(function)
+def with_options(function: Callable[..., None], options: dict[str, dict[str, Any]]) -> Callable[..., None]:
+    """Add options to a command, which its help lists in the order given."""
+    for name, attributes in reversed(options.items()):
+        function = click.option(f"--{name.replace('_', '-')}", **attributes)(function)
     return function
 
 
-def parse_pairs(option: str, items: tuple[str, ...]) -> dict[str, str]:
+with_emulator_options = functools.partial(with_options, options=_EMULATOR_OPTIONS)
+
+
+def parse_pairs(option: str, items: Iterable[str]) -> dict[str, str]:
     pairs = {}
     for item in items:
         name, separator, value = item.partition("=")
@@ -92,10 +89,6 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
             flags["tolerate"] = parse_pairs("tolerate", flags["tolerate"])
             function(flags=flags, **options)
 
-        decorated: Callable[..., None] = verbose_option(command)
-        for name in reversed(names):
-            attributes: Any = _OPTIONS[name]
-            decorated = click.option(f"--{name.replace('_', '-')}", **attributes)(decorated)
-        return decorated
+        return with_options(verbose_option(command), {name: _OPTIONS[name] for name in names})
 
     return decorate

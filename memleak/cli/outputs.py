@@ -10,18 +10,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
+from memleak.cli.options import with_options
 from memleak.model.errors import UsageError
 from memleak.model.files import require_writable
 
 if TYPE_CHECKING:
     from memleak.model.results import Result
 
-_FORMATS = {
-    "json": "JSON",
-    "junit": "JUnit XML",
-    "markdown": "Markdown",
-    "html": "a self-contained HTML page",
-}
+_FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": "a standalone HTML page"}
 
 
 @dataclass(frozen=True)
@@ -76,8 +72,5 @@ def with_outputs(function: Callable[..., None]) -> Callable[..., None]:
         outputs.validate()
         function(outputs=outputs, **options)
 
-    decorated: Callable[..., None] = command
-    for name, label in reversed(_FORMATS.items()):
-        option = click.option(f"--{name}", metavar="FILE", help=f"Write {label}; - is standard output.")
-        decorated = option(decorated)
-    return decorated
+    helps = {name: f"Write {label}; - is standard output." for name, label in _FORMATS.items()}
+    return with_options(command, {name: {"metavar": "FILE", "help": text} for name, text in helps.items()})

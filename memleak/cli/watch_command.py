@@ -62,23 +62,11 @@ def command(
     captures = require_unused(Path(capture), rank) if capture else None
     if emulate_if_asked(configured, flags):
         os.environ.setdefault("MEMLEAK_EMULATOR_ANNOUNCES", "first read")
-    saves, snapshot_path = (Path(path).absolute() if path else None for path in (checkpoints, snapshot))
-    plan = Plan(
-        script,
-        settings,
-        "The script",
-        True,
-        step_on,
-        rank,
-        saves,
-        snapshot_path,
-        shared_limits=[*flags["limits"]],
-    )
-    task = Task(
-        "memleak.watch.job:run_script",
-        (arguments, is_module),
-        {} if rank is None else quiet_flight_recorder(),
-    )
+    saves, dump = (Path(path).absolute() if path else None for path in (checkpoints, snapshot))
+    limits = [*flags["limits"]]
+    plan = Plan(script, settings, "The script", True, step_on, rank, saves, dump, shared_limits=limits)
+    environment = {} if rank is None else quiet_flight_recorder()
+    task = Task("memleak.watch.job:run_script", (arguments, is_module), environment)
 
     def report(outcomes: list[Outcome]) -> int:
         results = merge(outcomes, plan)

@@ -7,6 +7,7 @@ import sys
 import traceback
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 
 from memleak.devices.base import Counters, TensorProbe
 from memleak.model.stacks import Block, Stack
-from memleak.native.cache import load_library
+from memleak.native.cache import declare, load_library
 from memleak.native.compiler import BuildError
 from memleak.native.installation import installed_torch
 
@@ -51,18 +52,11 @@ class CountingProbe(HostTensorProbe):
         super().__init__()
         self._library = library = load_library(_SOURCE, lambda: [*installed_torch().flags("c10"), "-ldl"])
         number, pointer = ctypes.c_int64, ctypes.c_void_p
-        for name, arguments in {
-            "freed_here": [],
-            "adopt": [pointer],
-            "disown": [pointer],
-            "try_layout": [pointer, pointer, number],
-            "slots": [pointer, number],
-            "bytes_by_stack": [pointer, number],
-            "bytes_at_peak": [pointer, number],
-            "stack": [pointer, number, number, pointer],
-        }.items():
-            function = getattr(library, f"memleak_{name}")
-            function.argtypes, function.restype = arguments, number
+        declare(library, ["freed_here"])
+        declare(library, ["adopt", "disown"], pointer)
+        declare(library, ["try_layout"], pointer, pointer, number)
+        declare(library, ["slots", "bytes_by_stack", "bytes_at_peak"], pointer, number)
+        declare(library, ["stack"], pointer, number, number, pointer)
         if not library.memleak_install():
             raise BuildError("another CPU allocator has taken torch's place")
         library.memleak_reader.restype = ctypes.py_object
@@ -70,9 +64,7 @@ class CountingProbe(HostTensorProbe):
         self._stacks: dict[int, Stack] = {}
         if not self._counts_exactly():
             library.memleak_uninstall()
-            raise BuildError(
-                f"it miscounted a trial tensor, so the internals of torch {torch.__version__} differ"
-            )
+            raise BuildError(f"it miscounted a trial tensor, so torch {torch.__version__}'s internals differ")
         if not self._reads_frames():
             self.caveat = "CPU tensors have no allocation sites: memleak cannot read this Python's frames."
         atexit.register(library.memleak_set_layout, None)  # Python is about to free daemon threads' frames
@@ -89,11 +81,8 @@ class CountingProbe(HostTensorProbe):
     def _counts_exactly(self) -> bool:
         """Try both of torch's ways to its allocator. Other threads do not disturb this thread's frees."""
         with torch._C._DisableTorchDispatch():
-            for allocate in (
-                lambda: torch.empty(_TRIAL_BYTES, dtype=torch.uint8, device="cpu"),
-                lambda: torch.UntypedStorage(_TRIAL_BYTES, device="cpu"),
-            ):
-                trial, before = allocate(), self.freed_bytes()
+            for allocate in (partial(torch.empty, dtype=torch.uint8), torch.UntypedStorage):
+                trial, before = allocate(_TRIAL_BYTES, device="cpu"), self.freed_bytes()
                 del trial
                 if self.freed_bytes() - before != _TRIAL_BYTES:
                     return False

@@ -138,17 +138,12 @@ class CudaProbe(TensorProbe):
             _events.update_workspace_sizes()
             counters["workspace"] = _events.totals(self.index).workspace
         if stats and self._backend == "native":
-            counters |= {
-                "active": _current(stats, "active_bytes"),
-                "inactive_split": _current(stats, "inactive_split_bytes"),
-                "retries": int(stats["num_alloc_retries"]),
-                "ooms": int(stats["num_ooms"]),
-            }
+            counters |= {name: _current(stats, f"{name}_bytes") for name in ("active", "inactive_split")}
+            counters |= {"retries": int(stats["num_alloc_retries"]), "ooms": int(stats["num_ooms"])}
         if self.is_in_use():
             if self._driver is None:
-                self._driver = DriverMemory(
-                    getattr(torch.cuda.get_device_properties(self.index), "uuid", None)
-                )
+                uuid = getattr(torch.cuda.get_device_properties(self.index), "uuid", None)
+                self._driver = DriverMemory(uuid)
             counters |= self._driver.outside_allocator(reserved)
         return counters
 
@@ -208,10 +203,8 @@ class CudaProbe(TensorProbe):
     def _snapshot(self) -> Snapshot:
         if not self._has_history():
             return Snapshot({"segments": []})
-        data = take_snapshot()
-        return Snapshot(
-            _events.without_workspaces(data, self.index) if _events else data, self._backward_stacks
-        )
+        data = _events.without_workspaces(take_snapshot(), self.index) if _events else take_snapshot()
+        return Snapshot(data, self._backward_stacks)
 
     def blocks(self) -> list[Block]:
         return self._snapshot().live_blocks(self.index)
@@ -234,22 +227,16 @@ def _is_caching_off() -> bool:
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
         return True
     # Older versions of torch let only C++ ask.
-    return not (
-        _events.is_caching()
-        if _events
-        else getattr(_C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)()
-    )
+    is_caching = getattr(_C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)
+    return not (_events.is_caching() if _events else is_caching())
 
 
 def pinned_bytes() -> tuple[int, int] | None:
     """Return the pinned host memory that is in use and that torch holds, where this torch reports them."""
     read = getattr(torch.cuda, "host_memory_stats_as_nested_dict", None)
     stats = read() if read else {}
-    names = (
-        ("active_bytes", "allocated_bytes")
-        if "active_bytes" in stats
-        else ("allocated_bytes", "reserved_bytes")
-    )
+    kinds = ("active", "allocated") if "active_bytes" in stats else ("allocated", "reserved")
+    names = [f"{kind}_bytes" for kind in kinds]
     if not all(name in stats for name in names):
         return None
     used, held = (int(stats[name]["current"]) for name in names)

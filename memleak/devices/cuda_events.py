@@ -10,7 +10,7 @@ import torch
 
 from memleak.devices.cuda_history import take_snapshot
 from memleak.devices.tensors import existing_storages
-from memleak.native.cache import load_library
+from memleak.native.cache import declare, load_library
 from memleak.native.installation import installed_torch
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
@@ -35,16 +35,11 @@ class AllocatorEvents:
     def __init__(self) -> None:
         self._library = library = load_library(_SOURCE, _flags)
         number = ctypes.c_int64
-        for name, arguments in {
-            "is_caching": [],
-            "add_workspace_size": [number],
-            "adopt": [number] * 4,
-            "read": [number, number, ctypes.c_void_p],
-            "is_workspace": [number] * 2,
-            "was_workspace": [number] * 2,
-        }.items():
-            function = getattr(library, f"memleak_{name}")
-            function.argtypes, function.restype = arguments, number
+        declare(library, ["is_caching"])
+        declare(library, ["add_workspace_size"], number)
+        declare(library, ["adopt"], number, number, number, number)
+        declare(library, ["read"], number, number, ctypes.c_void_p)
+        declare(library, ["is_workspace", "was_workspace"], number, number)
         self._totals = (number * len(Totals._fields))()
         self._sizes: set[int] = set()
         self.update_workspace_sizes()

@@ -68,9 +68,7 @@ def is_native() -> bool:
 
 def _record() -> None:
     # C++ frames would take seconds to symbolise in every snapshot.
-    torch.cuda.memory._record_memory_history(
-        "all", context="alloc", stacks="python", max_entries=HISTORY_ENTRIES
-    )
+    torch.cuda.memory._record_memory_history("all", "alloc", stacks="python", max_entries=HISTORY_ENTRIES)
 
 
 def _is_recording() -> bool:

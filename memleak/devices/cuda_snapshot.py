@@ -70,9 +70,7 @@ class Snapshot:
 
     def backward_stacks(self, device: int) -> dict[int, Stack]:
         blocks = self.live_blocks(device)
-        return {
-            block.address: block.stack for block in blocks if block.stack and block.stack[0][0] == BACKWARD
-        }
+        return {address: stack for address, _, stack in blocks if stack and stack[0][0] == BACKWARD}
 
     @cached_property
     def _backward_callers(self) -> dict[int, dict[str, Any] | None]:
@@ -90,7 +88,7 @@ class Snapshot:
                     innermost = next(filter(_is_python, files), None)
                     if innermost is None:
                         callers[id(entry)] = caller
-                    elif _is_autograd(innermost):
+                    elif "torch/autograd/__init__" in innermost:
                         caller = entry
         return callers
 
@@ -106,20 +104,16 @@ class Snapshot:
         if id(entry) not in self._backward_callers:
             return self._python_stack(entry)
         caller = self._backward_callers[id(entry)]
-        return (
-            (BACKWARD, 0, _node_name(entry)),
-            *(self._python_stack(caller) if caller else _UNKNOWN_CALLER),
-        )
+        outer = self._python_stack(caller) if caller else _UNKNOWN_CALLER
+        return ((BACKWARD, 0, _node_name(entry)), *outer)
 
     def _python_stack(self, holder: dict[str, Any]) -> Stack:
-        frames = holder.get("frames")
-        if not frames:
+        if not (frames := holder.get("frames")):
             return ()
         if id(frames) not in self._stacks:  # entries with one stack share one list
+            ours = (frame for frame in frames if _is_python(frame["filename"]))
             self._stacks[id(frames)] = tuple(
-                (frame["filename"], frame["line"], frame["name"])
-                for frame in frames
-                if _is_python(frame["filename"])
+                (frame["filename"], frame["line"], frame["name"]) for frame in ours
             )
         return self._stacks[id(frames)]
 
@@ -161,10 +155,6 @@ class Snapshot:
 @lru_cache(maxsize=4096)
 def _is_python(file: str) -> bool:
     return not _NATIVE_FILE.search(file)
-
-
-def _is_autograd(file: str) -> bool:
-    return "torch/autograd/__init__" in file
 
 
 def _node_name(holder: dict[str, Any]) -> str:

@@ -54,9 +54,8 @@ class _Listener(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, torch.Tensor):
-                for storage in storages_of(leaf):
-                    if storage.device.type == "cpu":
-                        self._probe.enter(storage)
+        for tensor in (leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)):
+            for storage in storages_of(tensor):
+                if storage.device.type == "cpu":
+                    self._probe.enter(storage)
         return output

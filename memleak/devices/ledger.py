@@ -52,8 +52,7 @@ class Ledger(TensorProbe):
 
     def strike(self, key: int) -> int:
         """Take a storage off the books and return its size."""
-        entry = self._entries.pop(key, None)
-        if entry is None:
+        if (entry := self._entries.pop(key, None)) is None:
             return 0
         self._save_peak()
         block = entry[0]

@@ -61,9 +61,8 @@ def activate(device: str, *, needs_device: bool = False) -> str:
 def probe_for(device: str) -> TensorProbe:
     """Return the probe of a resolved device."""
     if device not in _probes:
-        _probes[device] = (
-            cpu_probe() if device == "cpu" else kinds()[device.partition(":")[0]].new_probe(device)
-        )
+        kind = device.partition(":")[0]
+        _probes[device] = cpu_probe() if device == "cpu" else kinds()[kind].new_probe(device)
     return _probes[device]
 
 

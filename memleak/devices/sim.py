@@ -85,9 +85,8 @@ def _device_module() -> Any:
 
 def _wrap(host: torch.UntypedStorage) -> torch.UntypedStorage:
     """Return a sim storage that owns the bytes of `host`."""
-    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(
-        host.data_ptr(), torch.device("sim", 0), host.nbytes()
-    )
+    construct = _C._construct_storage_from_data_pointer
+    storage: torch.UntypedStorage = construct(host.data_ptr(), torch.device("sim", 0), host.nbytes())
     vars(storage)["_host"] = host
     registry.cpu_probe().disown(host)
     _probe.enter(storage)
@@ -120,10 +119,8 @@ def _run_on_host(operator: Any, *args: Any, **kwargs: Any) -> Any:
             return value
         if value.device.type != "sim":
             if value.dim() and "index" not in operator.name():  # as on a GPU, scalars and indices may mix
-                raise RuntimeError(
-                    "Expected all tensors to be on the same device, "
-                    f"but {operator} found sim:0 and {value.device}."
-                )
+                found = f"{operator} found sim:0 and {value.device}"
+                raise RuntimeError(f"Expected all tensors to be on the same device, but {found}.")
             return value
         alias = _on_host(value)
         inputs[id(alias)] = (value, alias)
@@ -139,9 +136,8 @@ def _run_on_host(operator: Any, *args: Any, **kwargs: Any) -> Any:
             storage = storages[host._cdata] = _wrap(host)
         known = inputs.get(id(value))
         tensor = known[0] if known else _C._acc.create_empty_tensor((0,), value.dtype)
-        _aten.set_.source_Storage_storage_offset.redispatch(
-            _CPU_KEYS, tensor, storage, value.storage_offset(), value.shape, value.stride()
-        )
+        layout = (value.storage_offset(), value.shape, value.stride())
+        _aten.set_.source_Storage_storage_offset.redispatch(_CPU_KEYS, tensor, storage, *layout)
         return tensor
 
     args, kwargs = tree_map(lower, (args, kwargs))
@@ -163,21 +159,13 @@ def _register_operators() -> None:
     _libraries.extend([everything, aten])
     everything.fallback(_run_on_host, "PrivateUse1")
     aten.impl("_copy_from", _copy_from, "PrivateUse1")
-    aten.impl(
-        "convolution_overrideable", functools.partial(_run_on_host, _aten.convolution.default), "PrivateUse1"
-    )
+    convolution = functools.partial(_run_on_host, _aten.convolution.default)
+    aten.impl("convolution_overrideable", convolution, "PrivateUse1")
     aten.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
-    for operator in (  # these change only metadata, so the CPU's kernel serves as it is
-        _aten.as_strided.default,
-        _aten.view.default,
-        _aten._reshape_alias.default,
-        _aten.unfold.default,
-        _aten.view_as_real.default,
-        _aten.view_as_complex.default,
-        _aten.set_.source_Storage,
-        _aten.set_.source_Storage_storage_offset,
-        _aten.set_.source_Tensor,
-    ):
+    # These change only metadata, so the CPU's kernel serves as it is.
+    views = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+    setters = (_aten.set_.source_Storage, _aten.set_.source_Storage_storage_offset, _aten.set_.source_Tensor)
+    for operator in (*(getattr(_aten, name).default for name in views), *setters):
         aten.impl(operator, functools.partial(operator.redispatch, _CPU_KEYS), "PrivateUse1")
 
 
@@ -188,11 +176,11 @@ def _patch_storages() -> None:
     create, resize = _C.StorageBase.__new__, _C.StorageBase.resize_
 
     def new(kind: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-        if device is not None and torch.device(device).type == "sim":
+        if device is None:
+            return create(kind, *args, **kwargs)
+        if torch.device(device).type == "sim":
             return _wrap(create(kind, *args, **kwargs))
-        return (
-            create(kind, *args, **kwargs) if device is None else create(kind, *args, device=device, **kwargs)
-        )
+        return create(kind, *args, device=device, **kwargs)
 
     def resize_(storage: torch.UntypedStorage, size: int) -> Any:
         if storage.device.type != "sim":
@@ -205,8 +193,4 @@ def _patch_storages() -> None:
     storage_type.__new__, storage_type.resize_ = staticmethod(new), resize_
     tensor_type.pin_memory = lambda tensor, device=None: tensor.clone()
     tensor_type.is_pinned = lambda tensor, device=None: False
-    torch.serialization.register_package(
-        1,
-        lambda storage: "sim:0" if storage.device.type == "sim" else None,
-        restore,
-    )
+    torch.serialization.register_package(1, lambda s: "sim:0" if s.device.type == "sim" else None, restore)

@@ -31,11 +31,9 @@ def is_tensor(thing: object) -> bool:
 
 @cached_by_type
 def is_node_type(kind: type) -> bool:
-    return (
-        issubclass(kind, _FUNCTION_CONTEXT)
-        or getattr(torch._C._functions, kind.__name__, None) is kind
-        or (kind.__name__ == "CppFunction" and "next_functions" in vars(kind))
-    )
+    if issubclass(kind, _FUNCTION_CONTEXT) or getattr(torch._C._functions, kind.__name__, None) is kind:
+        return True
+    return kind.__name__ == "CppFunction" and "next_functions" in vars(kind)
 
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
@@ -77,10 +75,8 @@ def node_links(node: Any) -> list[tuple[str, Any]]:
     for name in _saved_names(type(node)):
         with contextlib.suppress(RuntimeError):  # already released by backward()
             saved = getattr(node, name)
-            if isinstance(saved, tuple):
-                values = [getattr(item, "data", None) for item in saved]
-            else:
-                values = [getattr(saved, "data", None)]
+            items = saved if isinstance(saved, tuple) else (saved,)
+            values = [getattr(item, "data", None) for item in items]
             if not hasattr(torch._C._autograd.SavedTensor, "data"):
                 values = _unpacked(node, name)
             links += [("saved", value) for value in values]

@@ -51,10 +51,7 @@ class Adam8bit:
         paged: bool = False,
     ) -> None:
         self.parameters = list(parameters)
-        self.lr = lr
-        self.betas = betas
-        self.eps = eps
-        self.paged = paged
+        self.lr, self.betas, self.eps, self.paged = lr, betas, eps, paged
         self.steps: dict[int, int] = {}  # both by the parameter's position
         self.state: dict[int, dict[str, Tensor]] = {}
         self._shared_codebooks: dict[torch.device, dict[str, Tensor]] = {}
@@ -76,11 +73,9 @@ class Adam8bit:
         device, size = parameter.device, parameter.numel()
         if device not in self._shared_codebooks:
             self._shared_codebooks[device] = {name: book.to(device) for name, book in _codebooks().items()}
-        state = {}
+        state, home = {}, "cpu" if self.paged else device
         for moment in MOMENTS:
-            state[f"{moment}_codes"] = torch.zeros(
-                size, dtype=torch.uint8, device="cpu" if self.paged else device
-            )
+            state[f"{moment}_codes"] = torch.zeros(size, dtype=torch.uint8, device=home)
             state[f"{moment}_scales"] = torch.zeros(-(-size // BLOCK), device=device)
             state[f"{moment}_codebook"] = self._shared_codebooks[device][moment]
         return state

@@ -91,9 +91,8 @@ class KeepsCopies(Int8Linear):
         codes, scales = quantise_rows(weight)
         column_codes, column_scales = quantise_rows(weight.T)
         self._keep(weight=weight.to(torch.half, copy=True), tiles=to_tiles(codes), scales=scales)
-        self._keep(
-            column_codes=column_codes, column_tiles=to_tiles(column_codes), column_scales=column_scales
-        )
+        column_tiles = to_tiles(column_codes)
+        self._keep(column_codes=column_codes, column_tiles=column_tiles, column_scales=column_scales)
 
     def input_gradient(self, grad: Tensor) -> Tensor:
         return int8_linear(grad, self.column_tiles, self.column_scales)

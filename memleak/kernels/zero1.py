@@ -20,9 +20,7 @@ class PartitionedSGD:
         self, parameters: Iterable[nn.Parameter], world_size: int = 2, lr: float = 0.01, momentum: float = 0.9
     ) -> None:
         self.parameters = list(parameters)
-        self.world_size = world_size
-        self.lr = lr
-        self.momentum = momentum
+        self.world_size, self.lr, self.momentum = world_size, lr, momentum
         self.flat = self._flatten([parameter.detach() for parameter in self.parameters])
         offset = 0
         for parameter in self.parameters:
@@ -37,10 +35,8 @@ class PartitionedSGD:
 
     def step(self) -> None:
         """Update every partition, and drop the gradients. A missing gradient counts as zero."""
-        gradients = self._flatten(
-            [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-        )
-        by_rank = zip(self.partitions, self.velocities, gradients.chunk(self.world_size), strict=True)
+        flat = self._flatten([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+        by_rank = zip(self.partitions, self.velocities, flat.chunk(self.world_size), strict=True)
         for partition, velocity, gradient in by_rank:
             partition.sub_(velocity.mul_(self.momentum).add_(gradient), alpha=self.lr)
         for parameter in self.parameters:

@@ -18,9 +18,5 @@ def torch_version() -> str:
 
 
 def describe_environment() -> dict[str, str]:
-    return {
-        "memleak": __version__,
-        "torch": torch_version(),
-        "python": platform.python_version(),
-        "platform": f"{platform.system()} {platform.machine()}",
-    }
+    versions = {"memleak": __version__, "torch": torch_version(), "python": platform.python_version()}
+    return versions | {"platform": f"{platform.system()} {platform.machine()}"}

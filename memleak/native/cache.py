@@ -66,3 +66,10 @@ def load_library(source: Path, flags: Callable[[], list[str]]) -> ctypes.PyDLL:
             return load_from(Path(folder))
     except OSError as error:
         raise BuildError(str(error)) from None
+
+
+def declare(library: ctypes.PyDLL, names: list[str], *arguments: type) -> None:
+    """Give the types of the arguments of some `memleak_*` functions, which return a 64-bit integer."""
+    for name in names:
+        function = getattr(library, f"memleak_{name}")
+        function.argtypes, function.restype = arguments, ctypes.c_int64

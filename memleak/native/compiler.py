@@ -24,14 +24,10 @@ def find_compiler() -> list[str]:
 
 def run_tool(command: Sequence[str | Path], name: str) -> str:
     """Return what a command prints, or raise with its first error."""
+    environment = os.environ | {"LC_ALL": "C"}
     try:
         done = subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=BUILD_SECONDS,
-            env=os.environ | {"LC_ALL": "C"},
+            command, capture_output=True, errors="replace", timeout=BUILD_SECONDS, env=environment
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"{name} did not run: {error}") from None

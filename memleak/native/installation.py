@@ -34,18 +34,19 @@ class Installation:
         """Return the compiler's flags for code that uses these libraries of torch's."""
         c10 = next((path for root in self.roots for path in root.glob("lib/libc10.*")), None)
         has_new_abi = c10 is None or _OLD_ABI_SYMBOL not in c10.read_bytes()
+        folders = [f"-I{root / 'include'}" for root in self.roots] + [
+            f"-L{root / 'lib'}" for root in self.roots
+        ]
         return [
             f"-D_GLIBCXX_USE_CXX11_ABI={int(has_new_abi)}",
-            *(f"-I{root / 'include'}" for root in self.roots),
-            *(f"-L{root / 'lib'}" for root in self.roots),
-            *(f"-l{library}" for library in libraries),
+            *folders,
+            *(f"-l{name}" for name in libraries),
         ]
 
     def cuda_headers(self) -> list[Path]:
         """Return the folders of CUDA's headers that pip installs with torch, the best first."""
-        folders = _package_folders("nvidia", "*/include") + _package_folders(
-            "triton", "backends/nvidia/include"
-        )
+        folders = _package_folders("nvidia", "*/include")
+        folders += _package_folders("triton", "backends/nvidia/include")
         major = (self.cuda or 0) // 1000
         # Structures differ between major versions, so the first cuda.h must be of torch's own.
         matching = [folder for folder in folders if _cuda_number(folder) // 1000 == major]
@@ -59,8 +60,7 @@ class Installation:
 
 @functools.cache
 def installed_torch() -> Installation:
-    folders = _package_folders("torch", "version.py")
-    if not folders:
+    if not (folders := _package_folders("torch", "version.py")):
         raise BuildError("torch is not installed")
     facts = runpy.run_path(str(folders[0]))
     cuda = None

@@ -13,9 +13,8 @@ from memleak.model.results import Report
 def write_reports(report: Report, paths: Mapping[str, str]) -> None:
     """Write the report in each format (json, junit, markdown or html) to its path, or `-`."""
     for name, path in paths.items():
-        text = (
-            dump_report(report) if name == "json" else import_module(f"memleak.render.{name}").render(report)
-        )
+        render = dump_report if name == "json" else import_module(f"memleak.render.{name}").render
+        text = render(report)
         if path == "-":
             sys.stdout.flush()
             sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))

@@ -111,10 +111,8 @@ def step_charts(variants: Sequence[Variant], share_of_page: float = 1) -> list[C
                     groups.setdefault(key if index else None, []).append((variant, series))
     shown = [members for key, members in groups.items() if key is None or key in at_fault]
     points = int(_PAGE_POINTS * share_of_page / max(sum(map(len, shown)), 1))
-    return [
-        _chart(group, any((s.name, s.device, s.process) in at_fault for _, s in group), points)
-        for group in shown
-    ]
+    faulty = [any((s.name, s.device, s.process) in at_fault for _, s in group) for group in shown]
+    return [_chart(group, is_faulty, points) for group, is_faulty in zip(shown, faulty, strict=True)]
 
 
 def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -> Chart:

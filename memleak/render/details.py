@@ -4,17 +4,10 @@ from dataclasses import dataclass
 
 from memleak.model.results import COUNTED_RESOURCES, Finding, Result, Site
 from memleak.model.text import printable
+from memleak.render import wording
 from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
-from memleak.render.wording import (
-    MISSED,
-    first_rows,
-    metric_label,
-    metric_value,
-    printable_lines,
-    short_path,
-    status_of,
-)
+from memleak.render.wording import first_rows, metric_label, metric_value, printable_lines, short_path
 
 
 @dataclass(frozen=True)
@@ -81,7 +74,7 @@ def _unmet_expectations(result: Result) -> list[str]:
     if result.expected and extra:
         names = dict.fromkeys(":".join(filter(None, (f.kind, f.metric or f.resource))) for f in extra)
         lines.append(printable(f"Found {', '.join(names)}, but expected only {', '.join(result.expected)}."))
-    if not lines and status_of(result) is MISSED:
+    if not lines and wording.status_of(result) is wording.MISSED:
         lines.append("An expected finding did not appear.")
     return lines
 
@@ -114,12 +107,8 @@ def _evidence(finding: Finding) -> list[Fact]:
 
 def _site(site: Site, finding: Finding) -> Item:
     amount = metric_value("count" if finding.resource in COUNTED_RESOURCES else "site_bytes", site.bytes)
-    return Item(
-        f"{short_path(site.file)}:{site.line}",
-        amount if site.bytes else "",
-        printable(site.source.strip().expandtabs(4)),
-        printable(site.via),
-    )
+    place, source = f"{short_path(site.file)}:{site.line}", printable(site.source.strip().expandtabs(4))
+    return Item(place, amount if site.bytes else "", source, printable(site.via))
 
 
 def _prose(label: str, text: str) -> Fact:

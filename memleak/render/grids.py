@@ -5,16 +5,9 @@ from dataclasses import dataclass
 
 from memleak.model.results import Result, Table
 from memleak.model.text import printable
+from memleak.render import wording
 from memleak.render.trends import BARS, result_sparkline
-from memleak.render.wording import (
-    device_of,
-    first_rows,
-    metric_change,
-    metric_label,
-    metric_value,
-    status_of,
-    title_of,
-)
+from memleak.render.wording import first_rows, metric_change, metric_label, metric_value
 
 # Each sort of result has a verdict table of its own, known by its first metric. Metric name to heading.
 _HEADLINE_METRICS = (
@@ -60,23 +53,17 @@ def verdict_grids(results: Sequence[Result], bars: str = BARS) -> list[tuple[Gri
 
 def _verdict_grid(results: list[Result], metrics: dict[str, str], bars: str) -> Grid:
     first_metric = next(iter(metrics), "")
+    verdicts = Column("verdict", [wording.status_of(result).label for result in results])
+    names = Column("name", [wording.title_of(result) for result in results])
     optional = [
-        Column("device", [device_of(result) for result in results]),
+        Column("device", [wording.device_of(result) for result in results]),
         Column("steps", [f"{result.steps:,}" if result.steps else "" for result in results], numeric=True),
-        *(
-            Column(heading, [_cell(result.metrics, name) for result in results], numeric=True)
-            for name, heading in metrics.items()
-        ),
-        Column("change", [metric_change(result, first_metric) for result in results], numeric=True),
-        Column("trend", [result_sparkline(result, bars) for result in results]),
     ]
-    return Grid(
-        [
-            Column("verdict", [status_of(result).label for result in results]),
-            Column("name", [title_of(result) for result in results]),
-            *(column for column in optional if any(column.cells)),
-        ]
-    )
+    for name, heading in metrics.items():
+        optional.append(Column(heading, [_cell(result.metrics, name) for result in results], numeric=True))
+    optional.append(Column("change", [metric_change(r, first_metric) for r in results], numeric=True))
+    optional.append(Column("trend", [result_sparkline(result, bars) for result in results]))
+    return Grid([verdicts, names, *(column for column in optional if any(column.cells))])
 
 
 def _cell(metrics: dict[str, float], name: str, *, exact: bool = False) -> str:
@@ -86,10 +73,8 @@ def _cell(metrics: dict[str, float], name: str, *, exact: bool = False) -> str:
 def metrics_grid(result: Result) -> Grid:
     """Return every metric, beside the baseline's if there is one."""
     names = list(result.metrics | result.baseline)
-    columns = [
-        Column("metric", [metric_label(name) for name in names]),
-        Column("value", [_cell(result.metrics, name, exact=True) for name in names], numeric=True),
-    ]
+    columns = [Column("metric", [metric_label(name) for name in names])]
+    columns.append(Column("value", [_cell(result.metrics, name, exact=True) for name in names], numeric=True))
     if result.baseline:
         columns.append(Column("baseline", [_cell(result.baseline, name) for name in names], numeric=True))
         columns.append(Column("change", [metric_change(result, name) for name in names], numeric=True))
@@ -102,8 +87,6 @@ def table_grid(table: Table) -> Grid:
     columns = []
     for index, name in enumerate(table.columns):
         values = [row[index] if index < len(row) else "" for row in rows]
-        cells = [
-            printable(value) if isinstance(value, str) else metric_value(name, value) for value in values
-        ]
+        cells = [printable(cell) if isinstance(cell, str) else metric_value(name, cell) for cell in values]
         columns.append(Column(metric_label(name), cells, any(not isinstance(value, str) for value in values)))
     return Grid(columns, printable(table.title), more)

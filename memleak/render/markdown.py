@@ -30,10 +30,9 @@ def render(report: Report) -> str:
 
 
 def _verdicts(grid: Grid, results: Sequence[Result]) -> str:
-    rows = [
-        [f"{_ICONS[status_of(result).tone]} {verdict}", *cells]
-        for result, (verdict, *_), (_, *cells) in zip(results, grid.rows, _cells(grid), strict=True)
-    ]
+    rows = _cells(grid)
+    for row, result, verdict in zip(rows, results, grid.columns[0].cells, strict=True):
+        row[0] = f"{_ICONS[status_of(result).tone]} {verdict}"
     return _table(grid, [column.heading for column in grid.columns], rows)
 
 

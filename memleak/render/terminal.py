@@ -19,15 +19,9 @@ from memleak.render.details import details_of
 from memleak.render.grids import Grid, verdict_grids
 from memleak.render.text import INDENT, PART_GAP, Line, Role, detail_lines
 from memleak.render.trends import ASCII_BARS, BARS
-from memleak.render.wording import Tone, caveats, status_of, tally, title_of
+from memleak.render.wording import caveats, status_of, tally, title_of
 
-_TONES: dict[Tone, str] = {
-    "good": "green",
-    "caught": "cyan",
-    "bad": "red",
-    "unsure": "yellow",
-    "quiet": "dim",
-}
+_TONES = {"good": "green", "caught": "cyan", "bad": "red", "unsure": "yellow", "quiet": "dim"}
 _ROLES: dict[Role, str] = {"plain": "", "statement": "", "place": "blue", "source": "italic", "aside": "dim"}
 _GAP = 2
 # Folded any narrower than this, a name cannot be read. The table overflows the terminal instead.
@@ -146,9 +140,8 @@ class _Screen:
                 self.wrapped(INDENT, [self.text(grid.more, "dim")])
 
     def closing(self, results: Sequence[Result]) -> None:
-        phrases = [
-            self.text(f"{phrase},", f"bold {_TONES[status.tone]}") for status, phrase in tally(results)
-        ]
+        counts = tally(results)
+        phrases = [self.text(f"{phrase},", f"bold {_TONES[status.tone]}") for status, phrase in counts]
         phrases[-1].right_crop()
         self.console.line()
         self.wrapped("", phrases, gap=" ")
@@ -170,20 +163,15 @@ class _Screen:
             else:
                 rows[-1:] = [Text(gap).join([*rows[-1:], part])]
         for index, row in enumerate(rows or [Text()]):
-            self.console.print(
-                Text.assemble(" " * (len(lead) + hang) if index else lead, row), soft_wrap=True
-            )
+            start = " " * (len(lead) + hang) if index else lead
+            self.console.print(Text.assemble(start, row), soft_wrap=True)
 
     def table(self, grid: Grid, indent: int, colours: Sequence[str] = ()) -> None:
         """Draw a grid. `colours` has one for each row of a verdict table."""
         rule = box.Box(str(box.SIMPLE_HEAD).replace("─", "─" if self.is_unicode else "-"))
+        gaps = (0, _GAP - 1, 0, 0)
         table = Table(
-            box=rule,
-            show_edge=False,
-            pad_edge=False,
-            padding=(0, _GAP - 1, 0, 0),
-            border_style="dim",
-            header_style="",
+            box=rule, show_edge=False, pad_edge=False, padding=gaps, border_style="dim", header_style=""
         )
         widths = self.column_widths(grid, indent)
         for column, width in zip(grid.columns, widths, strict=True):
@@ -193,18 +181,15 @@ class _Screen:
             )
         for index, row in enumerate(grid.rows):
             styles = {"verdict": f"bold {colours[index]}", "trend": colours[index]} if colours else {}
-            cells = [
-                self.text(cell, styles.get(c.heading, "")) for cell, c in zip(row, grid.columns, strict=True)
-            ]
+            pairs = zip(row, grid.columns, strict=True)
+            cells = [self.text(cell, styles.get(column.heading, "")) for cell, column in pairs]
             table.add_row(*(Text("\n").join(rows) for rows in map(_folded, cells, widths)))
         self.console.print(Padding(table, (0, 0, 0, indent), expand=False))
 
     def column_widths(self, grid: Grid, indent: int) -> list[int]:
         """Narrow the widest columns of words until the table fits. Numbers keep their full width."""
-        widths = [
-            max(cell_len(self.text(cell).plain) for cell in [column.heading, *column.cells])
-            for column in grid.columns
-        ]
+        texts = ([column.heading, *column.cells] for column in grid.columns)
+        widths = [max(cell_len(self.text(cell).plain) for cell in cells) for cells in texts]
         foldable = [index for index, column in enumerate(grid.columns) if not column.numeric]
         excess = indent + sum(widths) + _GAP * (len(widths) - 1) - self.width
         for _ in range(excess if foldable else 0):

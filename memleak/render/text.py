@@ -50,15 +50,11 @@ def detail_lines(details: Details) -> Iterator[Line]:
 
 def _fact_lines(facts: list[Fact]) -> Iterator[Line]:
     for fact in facts:
-        rows: list[list[tuple[str, Role]]] = [
-            [
-                (item.text, "place" if fact.is_code else "plain"),
-                (item.amount, "plain"),
-                (item.source, "source"),
-                (item.via and f"via {item.via}", "aside"),
-            ]
-            for item in fact.items
-        ]
+        role: Role = "place" if fact.is_code else "plain"
+        rows: list[list[tuple[str, Role]]] = []
+        for item in fact.items:
+            via = item.via and f"via {item.via}"
+            rows.append([(item.text, role), (item.amount, "plain"), (item.source, "source"), (via, "aside")])
         if fact.more:
             rows.append([(fact.more, "aside")])
         for index, parts in enumerate(rows):

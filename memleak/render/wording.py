@@ -52,9 +52,7 @@ def status_of(result: Result) -> Status:
 def tally(results: Sequence[Result]) -> list[tuple[Status, str]]:
     """Count the results by status, worst first, as phrases such as `5 caught as expected`."""
     counts = Counter(map(status_of, results))
-    phrases = [
-        (status, f"{counts[status]:,} {status.counted_as}") for status in _WORST_FIRST if counts[status]
-    ]
+    phrases = [(each, f"{counts[each]:,} {each.counted_as}") for each in _WORST_FIRST if counts[each]]
     return phrases or [(SKIPPED, "No results")]
 
 

@@ -48,14 +48,9 @@ def judge(path: Path, contents: Contents, settings: Settings) -> Result:
         row = rows[_top_level(array.key), "numpy"]
         row.tensors += 1
         row.reached += array.stored_bytes
-    draft = Result(
-        str(path),
-        UNDECIDED,
-        metrics={"file_bytes": contents.file_bytes, "tensor_bytes": stored - wasted, "wasted_bytes": wasted},
-        findings=findings,
-        notes=notes,
-        tables=[_breakdown(contents.format, rows)] if rows else [],
-    )
+    metrics = {"file_bytes": contents.file_bytes, "tensor_bytes": stored - wasted, "wasted_bytes": wasted}
+    tables = [_breakdown(contents.format, rows)] if rows else []
+    draft = Result(str(path), UNDECIDED, metrics=dict(metrics), findings=findings, notes=notes, tables=tables)
     return decide(draft)
 
 
@@ -94,18 +89,13 @@ def _finding(path: Path, waste: dict[Storage, int], stored: int) -> Finding:
     worst = heapq.nlargest(WORST_SHOWN, bloated, key=waste.__getitem__)
     retainers = [_describe(storage, waste[storage], path) for storage in worst]
     if rest := len(bloated) - len(worst):
-        retainers.append(
-            f"{rest:,} more storages, with {format_bytes(wasted - sum(waste[s] for s in worst))}"
-        )
-    return Finding(
-        kind="checkpoint_bloat",
-        resource="checkpoint",
-        message=f"{format_bytes(wasted)} of the {format_bytes(stored)} stored ({wasted / stored:.1%}) "
-        "is reached by no saved tensor.",
-        retainers=retainers,
-        hint="A view is saved with its whole storage. Save memleak.compact(state) in place of state, "
-        f"or mend the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT",
-    )
+        rest_bytes = wasted - sum(waste[storage] for storage in worst)
+        retainers.append(f"{rest:,} more storages, with {format_bytes(rest_bytes)}")
+    amount = f"{format_bytes(wasted)} of the {format_bytes(stored)} stored ({wasted / stored:.1%})"
+    hint = "A view is saved with its whole storage. Save memleak.compact(state) in place of state, "
+    hint += f"or mend the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT"
+    message = f"{amount} is reached by no saved tensor."
+    return Finding("checkpoint_bloat", message, "checkpoint", retainers=retainers, hint=hint)
 
 
 def _describe(storage: Storage, wasted: int, checkpoint: Path) -> str:
@@ -117,20 +107,13 @@ def _describe(storage: Storage, wasted: int, checkpoint: Path) -> str:
     tensor = storage.tensors[0]
     others = len(storage.tensors) - 1
     company = f" and {others:,} more" if others > 1 else f" and {storage.tensors[1].key}" if others else ""
-    return (
-        f"{tensor.key} ({tensor.dtype}, shape {list(tensor.view.shape)}){company} -> "
-        f"{place} ({format_bytes(storage.nbytes)}, {format_bytes(wasted)} unreached)"
-    )
+    sizes = f"{format_bytes(storage.nbytes)}, {format_bytes(wasted)} unreached"
+    return f"{tensor.key} ({tensor.dtype}, shape {list(tensor.view.shape)}){company} -> {place} ({sizes})"
 
 
 def _remarks(contents: Contents, rows: _Rows) -> Iterator[str]:
-    empty = [
-        tensor.key
-        for storage in contents.storages
-        for tensor in storage.tensors
-        if tensor.view.shape == (0,) and "float" in tensor.dtype
-    ]
-    if empty:
+    tensors = (tensor for storage in contents.storages for tensor in storage.tensors)
+    if empty := [tensor.key for tensor in tensors if tensor.view.shape == (0,) and "float" in tensor.dtype]:
         yield (
             f"Empty tensors: {len(empty):,}, such as {empty[0]}. Under DeepSpeed ZeRO-3 these are "
             "placeholders, and the weights are in the optimizer shards: gather them with zero_to_fp32.py."
@@ -156,8 +139,6 @@ def _breakdown(format_name: str, rows: _Rows) -> Table:
         rest.tensors += row.tensors
         rest.reached += row.reached
         rest.wasted += row.wasted
-    return Table(
-        title=f"Bytes by top-level key and dtype ({format_name})",
-        columns=["key", "dtype", "tensors", "tensor_bytes", "wasted_bytes"],
-        rows=[[key, dtype, row.tensors, row.reached, row.wasted] for (key, dtype), row in shown.items()],
-    )
+    title = f"Bytes by top-level key and dtype ({format_name})"
+    columns = ["key", "dtype", "tensors", "tensor_bytes", "wasted_bytes"]
+    return Table(title, columns, [[*key, row.tensors, row.reached, row.wasted] for key, row in shown.items()])

@@ -84,11 +84,8 @@ class _Recipe:
         if function is torch._tensor._rebuild_from_type_v2:
             recipe.function, recipe.subclass, recipe.args, recipe.state = args
         elif function is torch._utils._rebuild_parameter_with_state:
-            recipe.function, recipe.args, recipe.state = (
-                torch._utils._rebuild_parameter,
-                recipe.args[:3],
-                args[3],
-            )
+            recipe.function = torch._utils._rebuild_parameter
+            recipe.args, recipe.state = recipe.args[:3], args[3]
         if recipe.name in _VIEW_REBUILDERS and tensor.dtype not in _PACKED_DTYPES:
             offset, shape, strides = recipe.args[1:4]
             recipe.view = View(offset, shape, strides, tensor.element_size())
@@ -151,11 +148,8 @@ class _Graph:
             fresh = set(self.holders[pending.pop()]) - holding
             holding |= fresh
             pending += fresh
-        return {
-            key: node
-            for key, node in self.objects.items()
-            if key not in holding and not issubclass(type(node), _CONTAINERS)
-        }
+        others = (node for key, node in self.objects.items() if key not in holding)
+        return {id(node): node for node in others if not issubclass(type(node), _CONTAINERS)}
 
 
 @dataclass

@@ -7,6 +7,8 @@ from typing import IO, NamedTuple
 
 from memleak.artifacts.checkpoint.streams import Window, open_record
 
+ROOT_KEY = "(root)"
+
 
 class View(NamedTuple):
     """Where a tensor's elements lie in its storage. The offset and strides count elements."""
@@ -87,6 +89,3 @@ class Contents:
             for tensor in storage.tensors:
                 tensor.key = below(tensor.key)
         self.arrays = [array._replace(key=below(array.key)) for array in self.arrays]
-
-
-ROOT_KEY = "(root)"

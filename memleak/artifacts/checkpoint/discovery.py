@@ -48,11 +48,8 @@ def checkpoints_at(path: Path) -> list[Checkpoint]:
 def checkpoints_below(folder: Path) -> list[Checkpoint]:
     """Return the checkpoints in natural order, so that step 9 comes before step 10."""
     found: list[Checkpoint] = []
-
-    def report(error: OSError) -> None:
-        found.append(_unreadable(Path(error.filename), error))
-
-    for parent, folders, names in os.walk(folder, onerror=report):
+    walk = os.walk(folder, onerror=lambda error: found.append(_unreadable(Path(error.filename), error)))
+    for parent, folders, names in walk:
         folders[:] = [name for name in folders if not _SKIPPED_FOLDER.fullmatch(name)]
         found += _in_folder(Path(parent), [Path(parent, name) for name in sorted(names, key=_natural)])
     return sorted(found, key=lambda checkpoint: _natural(str(checkpoint.path)))
@@ -81,9 +78,8 @@ def _in_folder(folder: Path, files: list[Path]) -> Iterator[Checkpoint]:
         yield Checkpoint(folder, partial(sharded.read_deepspeed, folder, parts))
         singles = [path for path in singles if not _DEEPSPEED.fullmatch(path.name)]
     if (tag := _latest_tag(folder)) and not (folder / tag).exists():
-        yield _unreadable(
-            folder / "latest", Unreadable(f"the folder {excerpt(tag)} that it names is missing")
-        )
+        missing = Unreadable(f"the folder {excerpt(tag)} that it names is missing")
+        yield _unreadable(folder / "latest", missing)
     members = [Checkpoint(path, partial(sharded.read_indexed, path)) for path in indexes]
     members += [Checkpoint(path, partial(read_file, path)) for path in singles]
     if members and any(path.name in _TRAINER_FILES for path in files):

@@ -1,8 +1,8 @@
 """Find the same content stored twice, within a checkpoint and across several."""
 
-import dataclasses
 import hashlib
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from memleak.artifacts.checkpoint.contents import Contents, Storage
@@ -35,14 +35,13 @@ class DuplicateFinder:
         """Add what repeats earlier content. It is no finding, since equal content can be legitimate."""
         pairs = [(storage, first) for storage in contents.storages if (first := self._original(storage))]
         total = sum(storage.nbytes for storage, _ in pairs)
-        result = dataclasses.replace(result, metrics=result.metrics | {"duplicate_bytes": total})
+        result = replace(result, metrics=result.metrics | {"duplicate_bytes": total})
         if not pairs:
             return result
         pairs.sort(key=lambda pair: -pair[0].nbytes)
-        home = Path(result.name)
+        home, shown = Path(result.name), pairs[:ROWS_SHOWN]
         rows: list[list[str | int]] = [
-            [_label(storage, home), _label(first, home), storage.nbytes]
-            for storage, first in pairs[:ROWS_SHOWN]
+            [_label(new, home), _label(old, home), new.nbytes] for new, old in shown
         ]
         if rest := pairs[ROWS_SHOWN:]:
             rows.append([f"({len(rest):,} more)", "", sum(storage.nbytes for storage, _ in rest)])
@@ -51,7 +50,7 @@ class DuplicateFinder:
             "breaks ties; frozen weights and fresh optimizer state are equal for good reason."
         )
         table = Table("Content stored twice", ["key", "same_as", "duplicate_bytes"], rows)
-        return dataclasses.replace(result, notes=[*result.notes, note], tables=[*result.tables, table])
+        return replace(result, notes=[*result.notes, note], tables=[*result.tables, table])
 
     def _original(self, storage: Storage) -> Storage | None:
         size = storage.nbytes

@@ -86,9 +86,8 @@ class Counter:
     def _spend(self, steps: int) -> None:
         self.steps_left -= steps
         if self.steps_left < 0:
-            raise Unreadable(
-                f"its views interleave beyond the limit of {limits.MAX_OVERLAP_STEPS:,} steps of counting"
-            )
+            limit = limits.MAX_OVERLAP_STEPS
+            raise Unreadable(f"its views interleave beyond the limit of {limit:,} steps of counting")
 
     def _untangled(self, footprint: Footprint) -> Iterator[Footprint]:
         """Split a footprint that overlaps itself into some that do not, by taking every nth repeat."""
@@ -107,9 +106,8 @@ class Counter:
             self._spend(step * len(axes))
             for first in range(step):
                 sparser = (stride * step, -((first - count) // step))
-                pending.append(
-                    simplified(start + first * stride, run, (*axes[:index], sparser, *axes[index + 1 :]))
-                )
+                thinned = (*axes[:index], sparser, *axes[index + 1 :])
+                pending.append(simplified(start + first * stride, run, thinned))
 
     def _within(self, pieces: list[Footprint], low: int, high: int) -> int:
         """Count the union's bytes in [low, high).

@@ -26,6 +26,7 @@ REFUSALS: dict[Format, str] = {
     "other": "it is not a torch or safetensors checkpoint",
 }
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+_JSON_STARTS = (b'{"', b"{}", b"{ ", b"{\n")
 
 
 @contextlib.contextmanager
@@ -44,9 +45,7 @@ def identify(window: Window) -> Format:
     if not head:
         return "empty"
     # First, because its length can begin like any of the others. No header is as long as 2**40 bytes.
-    if head[5:LENGTH_BYTES] == bytes(3) and head[LENGTH_BYTES:].lstrip().startswith(
-        (b'{"', b"{}", b"{ ", b"{\n")
-    ):
+    if head[5:LENGTH_BYTES] == bytes(3) and head[LENGTH_BYTES:].lstrip().startswith(_JSON_STARTS):
         return "safetensors"
     if ZIP_MAGIC.startswith(head[:4]):
         return "zip"

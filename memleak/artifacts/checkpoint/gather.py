@@ -1,6 +1,8 @@
 """Read strided bytes from a file in pieces of bounded size."""
 
 from collections.abc import Iterator
+from itertools import accumulate
+from operator import mul
 from typing import IO
 
 from memleak.artifacts.checkpoint.footprint import Footprint
@@ -31,10 +33,7 @@ def gather(stream: IO[bytes], part: Footprint) -> Iterator[bytes]:
 def _picked(data: bytes, part: Footprint) -> bytes:
     """Slice along the longest axis, so that Python loops over as little as it can."""
     axes = [(1, part.run), *part.axes]
-    steps, size = [], 1
-    for _, count in axes:
-        steps.append(size)
-        size *= count
+    *steps, size = accumulate((count for _, count in axes), mul, initial=1)
     longest = max(range(len(axes)), key=lambda index: axes[index][1] * (8 if index == 0 else 1))
     (stride, count), step = axes.pop(longest), steps.pop(longest)
     corners = [(0, 0)]

@@ -1,8 +1,8 @@
 """Inspect checkpoints without loading them: the one entry for the command, the runner and the markers."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from memleak.artifacts.checkpoint.bloat import judge
@@ -29,9 +29,7 @@ def inspect_checkpoint(
     in one folder are judged one by one and added up. Unreadable input raises `UsageError`.
     """
     if not isinstance(path, str | os.PathLike):
-        raise UsageError(
-            f"inspect_checkpoint takes the path of a saved checkpoint, not a {type(path).__name__}."
-        )
+        raise UsageError(f"inspect_checkpoint takes the path of a checkpoint, not a {type(path).__name__}.")
     settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
     finder = DuplicateFinder() if duplicates else None
     results = [_inspect(checkpoint, settings, finder) for checkpoint in checkpoints_at(Path(path))]
@@ -67,19 +65,12 @@ def _inspect(checkpoint: Checkpoint, settings: Settings, finder: DuplicateFinder
 
 
 def _added_up(name: str, results: list[Result]) -> Result:
-    return Result(
-        name,
-        UNDECIDED,
-        metrics={metric: sum(result.metrics[metric] for result in results) for metric in results[0].metrics},
-        findings=[
-            dataclasses.replace(finding, message=f"{result.name}: {finding.message}")
-            for result in results
-            for finding in result.findings
-        ],
-        notes=[f"{result.name}: {note}" for result in results for note in result.notes],
-        tables=[
-            dataclasses.replace(table, title=f"{result.name}: {table.title}")
-            for result in results
-            for table in result.tables
-        ],
-    )
+    metrics = {metric: sum(one.metrics[metric] for one in results) for metric in results[0].metrics}
+    total = Result(name, UNDECIDED, metrics=metrics)
+    for one in results:
+        total.findings.extend(
+            replace(found, message=f"{one.name}: {found.message}") for found in one.findings
+        )
+        total.notes.extend(f"{one.name}: {note}" for note in one.notes)
+        total.tables.extend(replace(table, title=f"{one.name}: {table.title}") for table in one.tables)
+    return total

@@ -27,9 +27,13 @@ class Unreadable(UsageError):
     """A file is damaged or beyond a limit. The message is a clause, to follow the file's name."""
 
 
+def require_at_most(limit: int, amount: int, subject: str, unit: str) -> None:
+    if amount > limit:
+        raise Unreadable(f"{subject} is over the limit of {limit:,} {unit}")
+
+
 def require_tensor_count(count: int) -> None:
-    if count > MAX_TENSORS:
-        raise Unreadable(f"it is over the limit of {MAX_TENSORS:,} tensors")
+    require_at_most(MAX_TENSORS, count, "it", "tensors")
 
 
 @contextlib.contextmanager

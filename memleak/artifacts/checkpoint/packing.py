@@ -41,10 +41,8 @@ def plan_blocks(views: Iterable[View], nbytes: int) -> list[Block] | None:
     for cluster in _clusters(groups):
         parts = _overlapping_parts(cluster, counter)
         choices = [parts, [cluster]] if len(parts) > 1 else [parts]
-        blocks += min(
-            ([_smallest_block(part, groups, nbytes) for part in choice] for choice in choices),
-            key=lambda choice: sum(block.source.size for block in choice),
-        )
+        plans = ([_smallest_block(part, groups, nbytes) for part in choice] for choice in choices)
+        blocks += min(plans, key=lambda plan: sum(block.source.size for block in plan))
     return blocks if sum(block.source.size for block in blocks) < nbytes else None
 
 
@@ -71,9 +69,10 @@ def _overlapping_parts(cluster: list[Footprint], counter: Counter) -> list[list[
         return [cluster]
     parts: list[list[Footprint]] = []
     for new in cluster:
-        touched = [
-            part for part in parts if any(counter.union([new, old]) < sizes[new] + sizes[old] for old in part)
-        ]
+        sharing = {
+            old for part in parts for old in part if counter.union([new, old]) < sizes[new] + sizes[old]
+        }
+        touched = [part for part in parts if sharing.intersection(part)]
         parts = [*(part for part in parts if part not in touched), [new, *itertools.chain(*touched)]]
     return parts
 
@@ -130,13 +129,11 @@ def _box(views: list[View], origin: int, grid: list[int], unit: int) -> Block | 
     if source.first_tangled_axis() is not None:
         return None
     dense = list(itertools.accumulate(counts[:-1], operator.mul, initial=1))
-    moved = {
-        view: view._replace(
-            offset=(_dot(corner, dense) - _dot(low, dense)) // view.itemsize,
-            strides=tuple(_dot(step, dense) // view.itemsize for step in view_steps),
-        )
-        for view, corner, view_steps in zip(views, corners, steps, strict=True)
-    }
+    moved = {}
+    for view, corner, view_steps in zip(views, corners, steps, strict=True):
+        offset = (_dot(corner, dense) - _dot(low, dense)) // view.itemsize
+        strides = tuple(_dot(step, dense) // view.itemsize for step in view_steps)
+        moved[view] = view._replace(offset=offset, strides=strides)
     return Block(simplified(*source), moved)
 
 

@@ -1,11 +1,11 @@
 """`memleak compact` for a file or a folder: the output appears whole and verified, or not at all."""
 
 import contextlib
-import dataclasses
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -33,12 +33,8 @@ def compact_path(source: Path, target: Path, settings: Settings) -> list[Result]
     contents = [checkpoint.read() for checkpoint in checkpoints_at(source)]
     size = sum(each.file_bytes for each in contents)
     if not source.is_dir() and contents[0].format.startswith(("sharded", "torch.distributed")):
-        raise UsageError(
-            f"{source} is only a part of a checkpoint. Give its folder, and a new folder as OUT."
-        )
-    files = {
-        storage.path for each in contents for storage in each.storages if storage.path.suffix != ".distcp"
-    }
+        raise UsageError(f"{source} is only a part of a checkpoint. Give its folder, and a new one as OUT.")
+    files = {part.path for each in contents for part in each.storages if part.path.suffix != ".distcp"}
     del contents
     with _writing(target):
         if source.is_dir():
@@ -49,14 +45,11 @@ def compact_path(source: Path, target: Path, settings: Settings) -> list[Result]
     results = inspect_each(checkpoints_at(target), settings)
     written = sum(result.metrics.get("file_bytes", 0) for result in results)
     summary = f"Compacted {source} from {format_bytes(size)} to {format_bytes(written)}, and verified it."
-    return [
-        dataclasses.replace(
-            result,
-            notes=[summary, *result.notes] if result is results[0] else result.notes,
-            findings=[dataclasses.replace(finding, hint=_STUBBORN_HINT) for finding in result.findings],
-        )
-        for result in results
-    ]
+    for index, result in enumerate(results):
+        findings = [replace(finding, hint=_STUBBORN_HINT) for finding in result.findings]
+        notes = result.notes if index else [summary, *result.notes]
+        results[index] = replace(result, notes=notes, findings=findings)
+    return results
 
 
 @contextlib.contextmanager
@@ -69,9 +62,7 @@ def _writing(target: Path) -> Iterator[None]:
 
 def _require_new_file(source: Path, target: Path) -> None:
     if target.exists() and target.samefile(source):
-        raise UsageError(
-            f"{target} is the same file as {source}. The input is never changed: name a new file."
-        )
+        raise UsageError(f"{target} is the same file as {source}. The input is never changed: name another.")
     require_writable(target)
     if target.exists() and not target.is_file():
         raise UsageError(f"Cannot write {target}: only a regular file can be verified.")
@@ -119,8 +110,6 @@ def _compact_folder(source: Path, target: Path, checkpoint_files: set[Path]) -> 
                 shutil.copy(old, new)
 
     final.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=f".{final.name[:64]}.", suffix=".tmp", dir=final.parent
-    ) as staging:
+    with tempfile.TemporaryDirectory(".tmp", f".{final.name[:64]}.", dir=final.parent) as staging:
         shutil.copytree(source, Path(staging, "copy"), copy_function=copy)
         Path(staging, "copy").rename(final)

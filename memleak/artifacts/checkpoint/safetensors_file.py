@@ -14,7 +14,7 @@ from memleak.artifacts.checkpoint import limits
 from memleak.artifacts.checkpoint.contents import Contents, SavedTensor, Storage, View
 from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.streams import Window
-from memleak.artifacts.checkpoint.tensors import is_count
+from memleak.artifacts.checkpoint.tensors import are_counts
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
@@ -37,8 +37,7 @@ def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
 def read_header(window: Window) -> tuple[dict[str, Any], int]:
     """Return the header, and where the data starts."""
     length = int.from_bytes(window.read_at(0, LENGTH_BYTES), "little")
-    if length > limits.MAX_HEADER_BYTES:
-        raise Unreadable(f"its safetensors header is over the limit of {limits.MAX_HEADER_BYTES:,} bytes")
+    limits.require_at_most(limits.MAX_HEADER_BYTES, length, "its safetensors header", "bytes")
     header = parse_json_object(window.part(LENGTH_BYTES, length).read(), "safetensors header")
     limits.require_tensor_count(len(header) - 1)
     return header, LENGTH_BYTES + length
@@ -46,19 +45,16 @@ def read_header(window: Window) -> tuple[dict[str, Any], int]:
 
 def read_safetensors(window: Window) -> Contents:
     header, data_start = read_header(window)
-    storages = [
-        _storage(name, entry, window, data_start) for name, entry in header.items() if name != METADATA_KEY
-    ]
+    header.pop(METADATA_KEY, None)
+    storages = [_storage(name, entry, window, data_start) for name, entry in header.items()]
     contents = Contents("safetensors", window.length, storages)
     position, unused = window.start + data_start, []
     filled = sorted((storage for storage in storages if storage.nbytes), key=lambda storage: storage.start)
     for storage in [*filled, Storage("end", "uint8", 1, 0, start=window.start + window.length)]:
         if storage.start < position:
             raise Unreadable(f"tensor {storage.key} overlaps the one before it")
-        if storage.start > position:
-            unused.append(
-                Storage(f"at byte {position}", "uint8", 1, storage.start - position, start=position)
-            )
+        if gap := storage.start - position:
+            unused.append(Storage(f"at byte {position}", "uint8", 1, gap, start=position))
         position = storage.start + storage.nbytes
     if unused:
         storages += unused
@@ -69,15 +65,9 @@ def read_safetensors(window: Window) -> Contents:
 def _storage(name: str, entry: Any, window: Window, data_start: int) -> Storage:
     key = excerpt(name)
     fields = entry if type(entry) is dict else {}
-    code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
-    if not (
-        type(code) is str
-        and type(shape) is list
-        and type(offsets) is list
-        and len(shape) <= limits.MAX_DIMENSIONS
-        and len(offsets) == 2
-        and all(map(is_count, shape + offsets))
-    ):
+    code, shape, offsets = (fields.get(field, {}) for field in ("dtype", "shape", "data_offsets"))
+    is_sound = type(code) is str and are_counts(shape) and are_counts(offsets)
+    if not is_sound or len(shape) > limits.MAX_DIMENSIONS or len(offsets) != 2:
         raise Unreadable(f"the description of tensor {key} is damaged")
     dtype, bits = _dtype(code, key)
     nbytes, needed = offsets[1] - offsets[0], -(-math.prod(shape) * bits // 8)
@@ -97,7 +87,6 @@ def _dtype(code: str, key: str) -> tuple[str, int]:
     """Return torch's name for the dtype, and its bits."""
     if code == "BOOL":
         return "bool", 8
-    match = _DTYPE.fullmatch(code)
-    if match is None:
+    if not (match := _DTYPE.fullmatch(code)):
         raise Unreadable(f"tensor {key} has the unknown dtype {excerpt(code)}")
     return f"{_FAMILIES[match[1]]}{match[2]}{(match[3] or '').lower()}", int(match[2])

@@ -18,23 +18,18 @@ _ZERO_SHARD = re.compile(r"(\w*zero_pp_rank_)(\d{1,9})(_mp_rank_\d+_?optim_state
 
 
 def _require_shard(folder: Path, name: Any) -> Path:
-    if (
-        type(name) is not str
-        or not name.isprintable()
-        or Path(name).is_absolute()
-        or ".." in Path(name).parts
-    ):
+    is_text = type(name) is str and name.isprintable()
+    if not is_text or Path(name).is_absolute() or ".." in Path(name).parts:
         raise Unreadable("it names a shard outside its own folder")
     if not (folder / name).exists():
         raise Unreadable(f"shard {excerpt(name)} is missing")
-    return folder / name
+    return Path(folder, name)
 
 
 def read_weight_map(index: Path) -> dict[str, str]:
     """Return the name of the shard that holds each key."""
     with opened(index) as window:
-        if window.length > limits.MAX_HEADER_BYTES:
-            raise Unreadable(f"the index is over the limit of {limits.MAX_HEADER_BYTES:,} bytes")
+        limits.require_at_most(limits.MAX_HEADER_BYTES, window.length, "the index", "bytes")
         weight_map = parse_json_object(window.read(), "index").get("weight_map")
         if type(weight_map) is not dict or not all(type(name) is str for name in weight_map.values()):
             raise Unreadable("its weight_map is not a table of keys and file names")

@@ -10,27 +10,20 @@ from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.unpickler import Call, Global, Located, Persistent, Pickle, Skipped
 
 _STORAGE_TYPES = {
-    "Untyped": ("uint8", 1),
-    "_Untyped": ("uint8", 1),
-    "Byte": ("uint8", 1),
-    "Char": ("int8", 1),
-    "Bool": ("bool", 1),
-    "Short": ("int16", 2),
-    "Int": ("int32", 4),
-    "Long": ("int64", 8),
-    "Half": ("float16", 2),
-    "BFloat16": ("bfloat16", 2),
-    "Float": ("float32", 4),
-    "Double": ("float64", 8),
-    "ComplexHalf": ("complex32", 4),
-    "ComplexFloat": ("complex64", 8),
-    "ComplexDouble": ("complex128", 16),
-    "QInt8": ("qint8", 1),
-    "QUInt8": ("quint8", 1),
-    "QInt32": ("qint32", 4),
-    "QUInt4x2": ("quint4x2", 1),
-    "QUInt2x4": ("quint2x4", 1),
-}
+    "Untyped": "uint8",
+    "_Untyped": "uint8",
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+} | {name: name.lower() for name in ("Bool", "BFloat16", "QInt8", "QUInt8", "QInt32", "QUInt4x2", "QUInt2x4")}
 # Their shapes count parts of bytes and their offsets whole bytes, so torch has no views of them.
 PACKED_DTYPES = ("quint4x2", "quint2x4")
 _REBUILDERS = {f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2", "tensor_v3", "qtensor")}
@@ -58,7 +51,7 @@ def is_count(value: Any) -> TypeGuard[int]:
     return type(value) in (int, Located) and 0 <= value < 2**63
 
 
-def _are_counts(values: Any) -> bool:
+def are_counts(values: Any) -> bool:
     return type(values) in (tuple, list) and all(map(is_count, values))
 
 
@@ -145,10 +138,10 @@ class _Search:
             raise Unreadable("the description of a storage is damaged")
         storage = self.storages.get(name)
         if storage is None:
-            layout = _STORAGE_TYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"))
-            if layout is None:
+            dtype = _STORAGE_TYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), "")
+            if (itemsize := _itemsize(dtype.removeprefix("q"))) is None:
                 raise Unreadable(f"storage {excerpt(name)} has the unknown type {excerpt(kind.name)}")
-            storage = self.storages[name] = Storage(name, *layout, count * layout[1])
+            storage = self.storages[name] = Storage(name, dtype, itemsize, count * itemsize)
         storage.counts.append(count)
         if not rest or rest[0] is None:
             return storage, 0
@@ -209,9 +202,9 @@ class _Search:
             raise Unreadable(f"the description of tensor {key} is damaged")
         storage, first_element = found
         offset, shape, strides = args[1:4]
-        if type(shape) in (tuple, list) and len(shape) > limits.MAX_DIMENSIONS:
-            raise Unreadable(f"tensor {key} is over the limit of {limits.MAX_DIMENSIONS} dimensions")
-        if not (is_count(offset) and _are_counts(shape) and _are_counts(strides)):
+        if type(shape) in (tuple, list):
+            limits.require_at_most(limits.MAX_DIMENSIONS, len(shape), f"tensor {key}", "dimensions")
+        if not (is_count(offset) and are_counts(shape) and are_counts(strides)):
             raise Unreadable(f"tensor {key} has a negative or damaged offset, shape or stride")
         if len(shape) != len(strides):
             raise Unreadable(f"tensor {key} has {len(shape)} dimensions and {len(strides)} strides")
@@ -222,13 +215,10 @@ class _Search:
             self._hold(args[0], key)
             storage.dtype = dtype
             return
-        view = View(
-            offset + first_element if first_element else offset, tuple(shape), tuple(strides), itemsize
-        )
-        last = view.offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        start = offset + first_element if first_element else offset  # a sum would no longer be `Located`
+        view = View(start, tuple(shape), tuple(strides), itemsize)
+        last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if 0 not in shape and (last + 1) * itemsize > storage.nbytes:
-            raise Unreadable(
-                f"tensor {key} is a view outside its storage: "
-                f"it needs {(last + 1) * itemsize:,} bytes and the storage has {storage.nbytes:,}"
-            )
+            sizes = f"it needs {(last + 1) * itemsize:,} bytes and the storage has {storage.nbytes:,}"
+            raise Unreadable(f"tensor {key} is a view outside its storage: {sizes}")
         storage.tensors.append(SavedTensor(key, dtype, view))

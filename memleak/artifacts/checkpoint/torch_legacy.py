@@ -42,8 +42,6 @@ def read_legacy(window: Window, *, locate: bool = False) -> Legacy:
         storage.start = stored.start + COUNT_BYTES
         position += stored.length
         contents.storages.append(storage)
-    if position < window.length:
-        contents.notes.append(
-            f"{window.length - position:,} bytes follow the checkpoint and are not counted."
-        )
+    if extra := window.length - position:
+        contents.notes.append(f"{extra:,} bytes follow the checkpoint and are not counted.")
     return Legacy(contents, saved, data_start, position)

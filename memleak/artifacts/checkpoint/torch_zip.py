@@ -25,8 +25,8 @@ def read_zip(window: Window, *, locate: bool = False) -> Archive:
     records = _list_records(window)
     prefix = _find_prefix(records)
     is_script = f"{prefix}constants.pkl" in records
-    archive = Archive(Contents("TorchScript" if is_script else "torch zip", window.length), [], {})
-    archive.records = list(records.values())
+    contents = Contents("TorchScript" if is_script else "torch zip", window.length)
+    archive = Archive(contents, list(records.values()), {})
     for part in ("data", "constants") if is_script else ("data",):
         record = records[f"{prefix}{part}.pkl"]
         require_sound(record, window)
@@ -85,10 +85,8 @@ def _place(
         key = name.removeprefix(folder)
         storage = storages.get(key) or storages.setdefault(key, Storage(key, "uint8", 1, 0))
         if record.file_size < storage.nbytes:
-            raise Unreadable(
-                f"the storage of {storage.key} needs {storage.nbytes:,} bytes "
-                f"and its record has {record.file_size:,}"
-            )
+            sizes = f"{storage.nbytes:,} bytes and its record has {record.file_size:,}"
+            raise Unreadable(f"the storage of {storage.key} needs {sizes}")
         storage.nbytes, storage.record, storage.start = record.file_size, record, window.start
     for storage in storages.values():
         if storage.record is None:

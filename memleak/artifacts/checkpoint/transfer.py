@@ -1,5 +1,7 @@
 """Copy part of a live storage, with nothing temporary on the device that it leaves."""
 
+import math
+
 import torch
 
 from memleak.artifacts.checkpoint.footprint import Footprint
@@ -11,11 +13,7 @@ _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 def copy_bytes(storage: torch.UntypedStorage, part: Footprint, device: torch.device) -> torch.UntypedStorage:
     """Return a new storage on `device` that holds the bytes of `part` side by side."""
     axes = part.axes[::-1]
-    word = next(
-        size
-        for size in _WORDS
-        if all(number % size == 0 for number in (part.start, part.run, *(stride for stride, _ in axes)))
-    )
+    word = math.gcd(max(_WORDS), part.start, part.run, *(stride for stride, _ in axes))
     shape = [*(count for _, count in axes), part.run // word]
     strides = [*(stride // word for stride, _ in axes), 1]
     source = torch.empty(0, dtype=_WORDS[word], device=storage.device)

@@ -130,10 +130,8 @@ class _Machine:
     def _check_limits(self) -> None:
         limits.require_tensor_count(len(self.result.persistent))
         self._check_size()
-        if len(self.marks) > limits.MAX_NESTING:
-            raise Unreadable(f"its pickle is over the limit of {limits.MAX_NESTING:,} levels of nesting")
-        if len(self.stack) > limits.MAX_STACK:
-            raise Unreadable(f"its pickle is over the limit of {limits.MAX_STACK:,} unfinished objects")
+        limits.require_at_most(limits.MAX_NESTING, len(self.marks), "its pickle", "levels of nesting")
+        limits.require_at_most(limits.MAX_STACK, len(self.stack), "its pickle", "unfinished objects")
 
     def _check_size(self) -> None:
         if self.stream.tell() - self.uncounted > limits.MAX_PICKLE_BYTES:
@@ -157,29 +155,24 @@ class _Machine:
             "BINUNICODE8": lambda: self._string(8, "utf-8"),
             "BINSTRING": lambda: self._string(4, "latin-1"),
             "BINBYTES": lambda: self._string(4, None),
-            "BINBYTES8": lambda: self._string(8, None),
-            "BYTEARRAY8": lambda: self._string(8, None),
+            **dict.fromkeys(("BINBYTES8", "BYTEARRAY8"), lambda: self._string(8, None)),
             "READONLY_BUFFER": lambda: None,
             "EMPTY_TUPLE": lambda: push(()),
-            "EMPTY_LIST": lambda: push([]),
-            "EMPTY_SET": lambda: push([]),
+            **dict.fromkeys(("EMPTY_LIST", "EMPTY_SET"), lambda: push([])),
             "EMPTY_DICT": lambda: push({}),
             "TUPLE": lambda: push(tuple(self._marked())),
             "TUPLE1": lambda: push((pop(),)),
             "TUPLE2": lambda: push((pop(-2), pop())),
             "TUPLE3": lambda: push((pop(-3), pop(-2), pop())),
-            "LIST": lambda: push(self._marked()),
-            "FROZENSET": lambda: push(self._marked()),
+            **dict.fromkeys(("LIST", "FROZENSET"), lambda: push(self._marked())),
             "DICT": self._dict,
             "APPEND": lambda: self._extend([pop()]),
-            "APPENDS": lambda: self._extend(self._marked()),
-            "ADDITEMS": lambda: self._extend(self._marked()),
+            **dict.fromkeys(("APPENDS", "ADDITEMS"), lambda: self._extend(self._marked())),
             "SETITEM": lambda: self._update([pop(-2), pop()]),
             "SETITEMS": lambda: self._update(self._marked()),
             "GLOBAL": lambda: push(self._global()),
             "STACK_GLOBAL": lambda: push(Global(".".join((pop(-2), pop())))),
-            "REDUCE": lambda: push(Call(pop(-2), pop())),
-            "NEWOBJ": lambda: push(Call(pop(-2), pop())),
+            **dict.fromkeys(("REDUCE", "NEWOBJ"), lambda: push(Call(pop(-2), pop()))),
             "NEWOBJ_EX": lambda: push(Call(pop(-3), (pop(-2), pop()))),
             "INST": lambda: push(Call(self._global(), tuple(self._marked()))),
             "OBJ": self._object,

@@ -22,18 +22,14 @@ def verify(source: Window, output: Window) -> None:
         raise Unreadable("the output failed verification, since its storages differ")
     for name, old in before.items():
         new = after[name]
-        if _outline(old) != _outline(new) or not _same_data(
-            old, old.open(source.file), new, new.open(output.file)
-        ):
+        is_alike = _outline(old) == _outline(new)
+        if not is_alike or not _same_data(old, old.open(source.file), new, new.open(output.file)):
             raise Unreadable(f"the output failed verification, since {old.key} differs")
 
 
 def _in_use(contents: Contents) -> dict[str, Storage]:
-    return {
-        storage.record.filename if storage.record else storage.name: storage
-        for storage in contents.storages
-        if storage.tensors or storage.held_by
-    }
+    used = (storage for storage in contents.storages if storage.tensors or storage.held_by)
+    return {storage.record.filename if storage.record else storage.name: storage for storage in used}
 
 
 def _outline(storage: Storage) -> list[object]:
@@ -67,10 +63,9 @@ def _in_step(old: View, new: View) -> tuple[Footprint, Footprint]:
     run = axes.pop(0)[2]
     if any(0 in axis for axis in axes):
         raise Unreadable("the output failed verification, since an expanded view changed")
-    return (
-        Footprint(old.offset * size, run, tuple((before, count) for before, _, count in axes)),
-        Footprint(new.offset * size, run, tuple((after, count) for _, after, count in axes)),
-    )
+    old_axes = tuple((before, count) for before, _, count in axes)
+    new_axes = tuple((after, count) for _, after, count in axes)
+    return Footprint(old.offset * size, run, old_axes), Footprint(new.offset * size, run, new_axes)
 
 
 def _digest(stream: IO[bytes], part: Footprint) -> bytes:
