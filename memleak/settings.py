@@ -1,5 +1,6 @@
 """Every setting, its default and its validation, whether it comes from a flag, a file or an argument."""
 
+import math
 import os
 import re
 import sys
@@ -71,31 +72,25 @@ class Settings:
 DEFAULT_TOLERANCE = Tolerance(relative=0.05, absolute=4096)
 
 
-def _whole_number(least: int) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        if type(value) is not int or value < least:
-            raise UsageError(f"{value!r} is not a whole number, {least} or more.")
+def _only(holds: Callable[[Any], object], complaint: str) -> Callable[[Any], Any]:
+    """Return a parser that passes on the values for which the test holds."""
+
+    def parse(value: Any) -> Any:
+        if not holds(value):
+            raise UsageError(f"{value!r} is {complaint}.")
         return value
 
     return parse
 
 
-def _seconds(value: Any) -> float:
-    if type(value) not in (int, float) or not 0 < value < float("inf"):
-        raise UsageError(f"{value!r} is not a number of seconds above zero.")
-    return float(value)
+def _whole_number(least: int) -> Callable[[Any], int]:
+    return _only(lambda value: type(value) is int and value >= least, f"not a whole number, {least} or more")
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise UsageError(f"{value!r} is not a string with something in it.")
-    return value
-
-
-def _texts(value: Any) -> list[str]:
-    if not isinstance(value, list | tuple):
-        raise UsageError(f"{value!r} is not a list of strings.")
-    return [_text(item) for item in value]
+_text = _only(lambda value: isinstance(value, str) and value.strip(), "not a string with something in it")
+_list = _only(lambda value: isinstance(value, list | tuple), "not a list of strings")
+_mapping = _only(lambda value: isinstance(value, Mapping), "not a table of names and values")
+_seconds = _only(lambda n: type(n) in (int, float) and 0 < n < math.inf, "not a number of seconds above zero")
 
 
 def _device(value: Any) -> str:
@@ -106,7 +101,7 @@ def _device(value: Any) -> str:
 
 
 def _gpu(value: Any) -> str:
-    name = _text(value).strip()
+    name: str = _text(value).strip()
     if name.lower() == NO_GPU:
         return NO_GPU
     parse_card(name)
@@ -119,22 +114,8 @@ def _card_count(value: Any) -> int:
     return int(value)
 
 
-def _values(value: Any) -> str:
-    if value not in VALUES:
-        raise UsageError(f"{value!r} is none of {', '.join(VALUES)}.")
-    return str(value)
-
-
-def _switch(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise UsageError(f"{value!r} is neither true nor false.")
-    return value
-
-
 def _table(value: Any, parse: Callable[[Any], Any]) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise UsageError(f"{value!r} is not a table of names and values.")
-    return {_text(name): parse(item) for name, item in value.items()}
+    return {_text(name): parse(item) for name, item in _mapping(value).items()}
 
 
 def _rates(value: Any) -> dict[str, float]:
@@ -160,19 +141,18 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
     **dict.fromkeys(("steps", "threads", "ranks"), _whole_number(1)),
     **dict.fromkeys(("warmup", "seed"), _whole_number(0)),
-    **dict.fromkeys(("max_time", "timeout"), _seconds),
+    **dict.fromkeys(("max_time", "timeout"), lambda value: float(_seconds(value))),
     "limits": lambda value: _table(value, parse_size),
     "tolerate": _rates,
-    "ignore": _texts,
+    **dict.fromkeys(("ignore", "targets"), lambda value: [_text(item) for item in _list(value)]),
     "max_waste_share": parse_share,
     "max_waste_bytes": parse_size,
-    "targets": _texts,
     "baseline": _text,
     "tolerance": lambda value: _table(value, _tolerance),
     "gpu": _gpu,
     "gpus": _card_count,
-    "values": _values,
-    "compare_emulated": _switch,
+    "values": _only(lambda value: value in VALUES, f"none of {', '.join(VALUES)}"),
+    "compare_emulated": _only(lambda value: isinstance(value, bool), "neither true nor false"),
 }
 
 

@@ -7,9 +7,8 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from memleak.artifacts.checkpoint.formats import format_of
+from memleak.artifacts.checkpoint.formats import has_format
 from memleak.artifacts.checkpoint.inspection import inspect_folder
-from memleak.model.errors import UsageError
 from memleak.model.results import Result
 from memleak.settings import Settings
 
@@ -31,13 +30,10 @@ class SaveWatcher:
         files = self._files()
         for modified, path, size in sorted(files, key=lambda file: -file[2]):
             # File times are coarse, so a file of the same time can still be new.
-            is_new = (
-                (path, size) not in self._written_then
-                if modified == self._newest
-                else modified > self._newest
-            )
+            is_unseen = modified == self._newest and (path, size) not in self._written_then
+            is_new = modified > self._newest or is_unseen
             family = re.sub(r"\d+(\.\d+)?", "#", os.path.relpath(path, self._folder)) if is_new else None
-            if family and family not in fresh and _is_checkpoint(path):
+            if family and family not in fresh and has_format(Path(path), "zip", "legacy", "safetensors"):
                 fresh[family] = size
         self._newest = max((modified for modified, _, _ in files), default=0)
         self._written_then = {(path, size) for modified, path, size in files if modified == self._newest}
@@ -54,13 +50,6 @@ class SaveWatcher:
                     status = os.stat(path := os.path.join(parent, name))
                     files.append((status.st_mtime_ns, path, status.st_size))
         return files
-
-
-def _is_checkpoint(path: str) -> bool:
-    try:
-        return format_of(Path(path)) in ("zip", "legacy", "safetensors")
-    except UsageError:
-        return False
 
 
 def with_saved_checkpoints(draft: Result, folder: Path, settings: Settings) -> tuple[Result, list[str]]:

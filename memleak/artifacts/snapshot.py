@@ -49,10 +49,9 @@ def _live_by_place(snapshot: Snapshot, device: int, places: Places) -> Counter[P
 
 
 def _table(title: str, column: str, sizes: Mapping[Place, int], places: Places) -> list[Table]:
-    rows: list[list[str | int]] = [
-        [f"{site.file}:{site.line}" if site.line else site.file, site.function, site.bytes]
-        for site in places.sites(sizes)
-    ]
+    rows: list[list[str | int]] = []
+    for site in places.sites(sizes):
+        rows.append([f"{site.file}:{site.line}" if site.line else site.file, site.function, site.bytes])
     if untraced := sizes.get(Place(None, False)):
         rows.append([_UNTRACED, "", untraced])
     return [Table(title, ["line", "function", column], rows)] if rows else []
@@ -76,7 +75,8 @@ def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: 
         grown = live - _live_by_place(earlier, device, places)
         tables = _table("Growth since the earlier snapshot", "grown_bytes", grown, places) + tables
         before = earlier.totals(device)
-        allocated, held = (_signed(totals[n] - before[n]) for n in ("allocated_bytes", "reserved_bytes"))
+        changes = (totals[counter] - before[counter] for counter in ("allocated_bytes", "reserved_bytes"))
+        allocated, held = (f"{'+' * (change >= 0)}{format_bytes(change)}" for change in changes)
         notes.append(f"Since the earlier snapshot: allocated {allocated}, reserved {held}.")
     draft = Result(name, UNDECIDED, device=f"cuda:{device}", metrics=dict(totals), notes=notes, tables=tables)
     if gaps > _FRAGMENTED_BYTES and gaps > _FRAGMENTED_SHARE * reserved:
@@ -85,7 +85,3 @@ def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: 
         finding = Finding("fragmentation", message, "tensor", draft.device, hint=FRAGMENTATION_HINT)
         draft = replace(draft, findings=[finding])
     return decide(draft)
-
-
-def _signed(size: int) -> str:
-    return f"{'+' * (size >= 0)}{format_bytes(size)}"

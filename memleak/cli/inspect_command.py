@@ -2,17 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from memleak.cli.outputs import Outputs, with_outputs
 from memleak.model.errors import UsageError
-
-if TYPE_CHECKING:
-    from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
-    from memleak.model.results import Result
-    from memleak.settings import Settings
+from memleak.model.results import Result
 
 
 @click.command("inspect")
@@ -29,18 +24,32 @@ def command(
 
     Each PATH is a file or a folder. A checkpoint fails when its waste is over both thresholds.
     """
+    from memleak.artifacts.checkpoint.discovery import checkpoints_at
     from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
-    from memleak.artifacts.checkpoint.inspection import unreadable_result
+    from memleak.artifacts.checkpoint.formats import format_of
+    from memleak.artifacts.checkpoint.inspection import inspect_each, unreadable_result
     from memleak.settings import load_settings
 
     settings = load_settings().updated(**thresholds)
     protect_from_reports((*paths, since) if since else paths, outputs)
     finder = DuplicateFinder() if duplicates else None
-    seen: set[str] = set()
+    seen: set[str] = set()  # keeps a glob over shards from repeating their checkpoint
+
+    def inspect(path: Path) -> list[Result]:
+        if path.is_file() and format_of(path) == "pickle" and not path.name.endswith(".metadata"):
+            from memleak.artifacts.snapshot import summarise
+
+            return summarise(path, Path(since) if since else None)
+        if since:
+            raise UsageError(f"--since compares CUDA allocator snapshots, and {path} is not one.")
+        fresh = [found for found in checkpoints_at(path) if os.path.abspath(found.path) not in seen]
+        seen.update(os.path.abspath(found.path) for found in fresh)
+        return inspect_each(fresh, settings, finder)
+
     results = []
     for path in map(Path, paths):
         try:
-            results += _inspect_path(path, settings, finder, seen, Path(since) if since else None)
+            results += inspect(path)
         except UsageError as error:
             results.append(unreadable_result(path, error))
     outputs.finish(results)
@@ -52,22 +61,3 @@ def protect_from_reports(paths: tuple[str, ...], outputs: Outputs) -> None:
     for name, report in outputs.paths.items():
         if report != "-" and os.path.realpath(report) in checkpoints:
             raise UsageError(f"--{name} would overwrite the checkpoint {report}.")
-
-
-def _inspect_path(
-    path: Path, settings: "Settings", finder: "DuplicateFinder | None", seen: set[str], since: Path | None
-) -> list["Result"]:
-    """Choose by the kind of file. `seen` keeps a glob over shards from repeating their checkpoint."""
-    from memleak.artifacts.checkpoint.discovery import checkpoints_at
-    from memleak.artifacts.checkpoint.formats import format_of
-    from memleak.artifacts.checkpoint.inspection import inspect_each
-
-    if path.is_file() and format_of(path) == "pickle" and not path.name.endswith(".metadata"):
-        from memleak.artifacts.snapshot import summarise
-
-        return summarise(path, since)
-    if since:
-        raise UsageError(f"--since compares CUDA allocator snapshots, and {path} is not one.")
-    fresh = [found for found in checkpoints_at(path) if os.path.abspath(found.path) not in seen]
-    seen.update(os.path.abspath(found.path) for found in fresh)
-    return inspect_each(fresh, settings, finder)

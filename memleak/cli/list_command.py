@@ -16,7 +16,4 @@ def command() -> None:
         summary, functions = summary_of(path)
         click.echo(f"{click.style(name, bold=True)}  ({', '.join(functions)})")
         click.echo(textwrap.fill(summary, width, initial_indent="    ", subsequent_indent="    "))
-    click.echo()
-    click.echo(
-        "Run all of a scenario with `memleak run NAME`, or one function with `memleak run NAME:FUNCTION`."
-    )
+    click.echo("\nRun a scenario with `memleak run NAME`, or one function with `memleak run NAME:FUNCTION`.")

@@ -1,6 +1,7 @@
 """The options that the measuring commands share. Each defaults to None, so that the configuration applies."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,14 +36,13 @@ capture_option = click.option("--capture", metavar="DIR", help="Keep the capture
 
 def _be_verbose(context: click.Context, option: click.Parameter, is_set: bool) -> None:
     if is_set:
-        from memleak.cli.supervising import show_decisions
+        handler, logger = logging.StreamHandler(), logging.getLogger("memleak")
+        handler.setFormatter(logging.Formatter("memleak: %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
 
-        show_decisions()
 
-
-verbose_option = click.option(
-    "--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Log each decision."
-)
+_VERBOSE = {"is_flag": True, "expose_value": False, "callback": _be_verbose, "help": "Log each decision."}
 
 
 def with_options(function: Callable[..., None], options: dict[str, dict[str, Any]]) -> Callable[..., None]:
@@ -89,6 +89,6 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
             flags["tolerate"] = parse_pairs("tolerate", flags["tolerate"])
             function(flags=flags, **options)
 
-        return with_options(verbose_option(command), {name: _OPTIONS[name] for name in names})
+        return with_options(command, {name: _OPTIONS[name] for name in names} | {"verbose": _VERBOSE})
 
     return decorate

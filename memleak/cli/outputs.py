@@ -6,16 +6,12 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO
-
-import click
+from typing import Any, NoReturn, TextIO
 
 from memleak.cli.options import with_options
 from memleak.model.errors import UsageError
 from memleak.model.files import require_writable
-
-if TYPE_CHECKING:
-    from memleak.model.results import Result
+from memleak.model.results import Report, Result, exit_code
 
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": "a standalone HTML page"}
 
@@ -40,13 +36,12 @@ class Outputs:
 
     def write(
         self,
-        results: "Sequence[Result]",
+        results: Sequence[Result],
         environment: dict[str, str] | None = None,
         terminal: TextIO | None = None,
     ) -> int:
         """Show and write the results, and return their exit code."""
         from memleak.model.environment import describe_environment
-        from memleak.model.results import Report, exit_code
         from memleak.render import write_reports
         from memleak.render.terminal import show
 
@@ -58,7 +53,7 @@ class Outputs:
             write_reports(report, self.paths)
         return exit_code(report.results)
 
-    def finish(self, results: "Sequence[Result]", environment: dict[str, str] | None = None) -> NoReturn:
+    def finish(self, results: Sequence[Result], environment: dict[str, str] | None = None) -> NoReturn:
         sys.exit(self.write(results, environment))
 
 

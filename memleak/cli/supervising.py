@@ -17,13 +17,6 @@ from memleak.supervisor.kept import require_unused
 from memleak.supervisor.supervisor import Supervisor
 
 
-def show_decisions() -> None:
-    handler, logger = logging.StreamHandler(), logging.getLogger("memleak")
-    handler.setFormatter(logging.Formatter("memleak: %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-
-
 def warn_of_leak(result: Result, seconds_per_step: float) -> None:
     finding, rank = result.findings[0], "" if result.rank is None else f" on rank {result.rank}"
     words = [f"memleak: {result.name} leaks{rank}. {finding.message}"]

@@ -77,9 +77,9 @@ def command(
     # A report on standard output sends the script's output to standard error.
     with Supervisor(captures=captures, stdout=2 if outputs.takes_stdout else None) as supervisor:
         supervisor.on_leak = warn_of_leak
-        exchange = (
-            None if rank is None else Exchange(rank, settings.timeout, lambda: supervisor.was_interrupted)
-        )
+        exchange = None
+        if rank is not None:
+            exchange = Exchange(rank, settings.timeout, lambda: supervisor.was_interrupted)
         ranks = rank_environments(flags["ranks"]) if flags["ranks"] else []
         outcomes = supervisor.run(plan, task, ranks, timeout=flags["timeout"])
         sys.exit(exchange.share(outcomes[0], report) if exchange else report(outcomes))

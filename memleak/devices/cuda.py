@@ -92,16 +92,13 @@ class CudaProbe(TensorProbe):
         if stats and self._backend is None:
             self._backend = torch.cuda.get_allocator_backend()
             if self._backend != "native":
-                self.caveat = (
-                    f"The {self._backend} allocator reports only allocated and reserved bytes, "
-                    "so block counts, fragmentation and allocation sites were not measured, "
-                    "and workspaces count as tensors."
-                )
+                reported = f"The {self._backend} allocator reports only allocated and reserved bytes"
+                missed = "block counts, fragmentation and allocation sites were not measured"
+                self.caveat = f"{reported}, so {missed}, and workspaces count as tensors."
             elif _why_no_events:
-                self.caveat = (
-                    f"Only the statistics of {self.device} were read, because {_why_no_events}. "
-                    "Workspaces, and freed blocks that another stream still uses, count as tensors."
-                )
+                effect = "Workspaces, and freed blocks that another stream still uses, count as tensors."
+                cause = f"Only the statistics of {self.device} were read, because {_why_no_events}."
+                self.caveat = f"{cause} {effect}"
         return stats
 
     def _take_reading(self, reset_peak: bool) -> Counters:
@@ -149,10 +146,10 @@ class CudaProbe(TensorProbe):
 
     def other_metrics(self) -> dict[str, int]:
         stats = self._stats()
-        names = ["allocated_bytes", "reserved_bytes"]
-        if self._backend == "native":
-            names.append("inactive_split_bytes")
-        metrics = {name: _current(stats, name) for name in names if stats}
+        gaps = ["inactive_split_bytes"] if self._backend == "native" else []
+        metrics = {
+            name: _current(stats, name) for name in ("allocated_bytes", "reserved_bytes", *gaps) if stats
+        }
         if _events and stats:
             metrics["workspace_bytes"] = _events.totals(self.index).most_workspace
         return metrics

@@ -111,10 +111,8 @@ class Snapshot:
         if not (frames := holder.get("frames")):
             return ()
         if id(frames) not in self._stacks:  # entries with one stack share one list
-            ours = (frame for frame in frames if _is_python(frame["filename"]))
-            self._stacks[id(frames)] = tuple(
-                (frame["filename"], frame["line"], frame["name"]) for frame in ours
-            )
+            rows = ((f["filename"], f["line"], f["name"]) for f in frames if _is_python(f["filename"]))
+            self._stacks[id(frames)] = tuple(rows)
         return self._stacks[id(frames)]
 
     def latest_time(self, device: int) -> int:

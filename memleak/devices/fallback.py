@@ -18,10 +18,9 @@ class PythonProbe(Ledger, HostTensorProbe):
 
     def __init__(self, reason: str) -> None:
         super().__init__()
-        self.caveat = (
-            f"The pure-Python probe counted CPU tensors, because the counting allocator is not available: "
-            f"{reason}. It misses temporaries inside kernels and tensors made on other threads."
-        )
+        cause = f"because the counting allocator is not available: {reason}"
+        misses = "It misses temporaries inside kernels and tensors made on other threads."
+        self.caveat = f"The pure-Python probe counted CPU tensors, {cause}. {misses}"
         self._depth = 0
 
     def adopt(self, storage: torch.UntypedStorage) -> None:

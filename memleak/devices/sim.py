@@ -62,10 +62,8 @@ def is_started() -> bool:
 
 def new_probe(device: str) -> SimProbe:
     if not is_started():
-        raise UsageError(
-            "The sim device cannot be undone, so the whole process has to choose it: "
-            "use `memleak run --device sim` or `pytest --memleak-device sim`."
-        )
+        advice = "use `memleak run --device sim` or `pytest --memleak-device sim`"
+        raise UsageError(f"The sim device cannot be undone, so the whole process has to choose it: {advice}.")
     return _probe
 
 

@@ -102,9 +102,8 @@ def read_document(path: Path, kind: type[T], *, what: str, schema: int, strict: 
     if type(found) is not int or found < 1:
         raise UsageError(f"{path} is not a memleak {what}: it has no whole number under 'schema'.")
     if found > schema:
-        raise UsageError(
-            f"{path} has schema {found}, from a newer memleak. This one reads up to {schema}: upgrade it."
-        )
+        advice = f"This one reads up to {schema}: upgrade it."
+        raise UsageError(f"{path} has schema {found}, from a newer memleak. {advice}")
     try:
         return from_plain(kind, data, strict=strict)
     except UsageError as error:

@@ -24,11 +24,9 @@ def find_compiler() -> list[str]:
 
 def run_tool(command: Sequence[str | Path], name: str) -> str:
     """Return what a command prints, or raise with its first error."""
-    environment = os.environ | {"LC_ALL": "C"}
+    env = os.environ | {"LC_ALL": "C"}
     try:
-        done = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=BUILD_SECONDS, env=environment
-        )
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=BUILD_SECONDS, env=env)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"{name} did not run: {error}") from None
     if done.returncode != 0:

@@ -34,14 +34,10 @@ class Installation:
         """Return the compiler's flags for code that uses these libraries of torch's."""
         c10 = next((path for root in self.roots for path in root.glob("lib/libc10.*")), None)
         has_new_abi = c10 is None or _OLD_ABI_SYMBOL not in c10.read_bytes()
-        folders = [f"-I{root / 'include'}" for root in self.roots] + [
-            f"-L{root / 'lib'}" for root in self.roots
-        ]
-        return [
-            f"-D_GLIBCXX_USE_CXX11_ABI={int(has_new_abi)}",
-            *folders,
-            *(f"-l{name}" for name in libraries),
-        ]
+        flags = [f"-D_GLIBCXX_USE_CXX11_ABI={int(has_new_abi)}"]
+        flags += [f"-I{root / 'include'}" for root in self.roots]
+        flags += [f"-L{root / 'lib'}" for root in self.roots]
+        return [*flags, *(f"-l{library}" for library in libraries)]
 
     def cuda_headers(self) -> list[Path]:
         """Return the folders of CUDA's headers that pip installs with torch, the best first."""

@@ -9,6 +9,8 @@ from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import first_rows, metric_label, metric_value, printable_lines, short_path
 
+_SITE_VERBS = {"fd": "opened", "thread": "started", "process": "started", "copied": "copied"}
+
 
 @dataclass(frozen=True)
 class Item:
@@ -83,13 +85,8 @@ def _evidence(finding: Finding) -> list[Fact]:
     facts = []
     if finding.sites:
         sites, more = first_rows(finding.sites)
-        label = "allocated at"
-        if finding.kind in ("limit", "regression"):
-            label = "at the peak"
-        elif finding.resource in COUNTED_RESOURCES:
-            label = "opened at" if finding.resource == "fd" else "started at"
-        elif finding.resource == "copied":
-            label = "copied at"
+        verb = _SITE_VERBS.get(finding.resource or "", "allocated")
+        label = "at the peak" if finding.kind in ("limit", "regression") else f"{verb} at"
         facts.append(Fact(label, [_site(site, finding) for site in sites], more, is_code=True))
     if finding.retainers:
         retainers, more = first_rows(finding.retainers)

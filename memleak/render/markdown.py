@@ -14,6 +14,7 @@ from memleak.render.text import INDENT, detail_lines
 from memleak.render.wording import Tone, caveats, environment_of, status_of, tally, title_of
 
 _ICONS: dict[Tone, str] = {"good": "✅", "caught": "🎯", "bad": "❌", "unsure": "⚠️", "quiet": "⏭️"}
+_FIGURE = re.compile(r"[-+\d][-+\d.,% ()eKMGTiB]*|[▁-█]+|same")
 
 
 def render(report: Report) -> str:
@@ -50,11 +51,7 @@ def _details(result: Result) -> list[str]:
 
 def _cells(grid: Grid) -> list[list[str]]:
     # A column of numbers can hold a stray string, so it is the cell that decides.
-    return [[cell if _is_figure(cell) else _code(cell) for cell in row] for row in grid.rows]
-
-
-def _is_figure(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+\d][-+\d.,% ()eKMGTiB]*|[▁-█]+|same", cell))
+    return [[cell if _FIGURE.fullmatch(cell) else _code(cell) for cell in row] for row in grid.rows]
 
 
 def _table(grid: Grid, headings: list[str], rows: Iterable[list[str]]) -> str:

@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import TextIO
+from typing import Literal, TextIO
 
 from rich import box
 from rich.cells import cell_len, chop_cells
@@ -19,9 +19,9 @@ from memleak.render.details import details_of
 from memleak.render.grids import Grid, verdict_grids
 from memleak.render.text import INDENT, PART_GAP, Line, Role, detail_lines
 from memleak.render.trends import ASCII_BARS, BARS
-from memleak.render.wording import caveats, status_of, tally, title_of
+from memleak.render.wording import Tone, caveats, status_of, tally, title_of
 
-_TONES = {"good": "green", "caught": "cyan", "bad": "red", "unsure": "yellow", "quiet": "dim"}
+_HUES: dict[Tone, str] = {"good": "green", "caught": "cyan", "bad": "red", "unsure": "yellow", "quiet": "dim"}
 _ROLES: dict[Role, str] = {"plain": "", "statement": "", "place": "blue", "source": "italic", "aside": "dim"}
 _GAP = 2
 # Folded any narrower than this, a name cannot be read. The table overflows the terminal instead.
@@ -115,7 +115,7 @@ class _Screen:
         for index, (grid, members) in enumerate(verdict_grids(results, self.bars)):
             if index:
                 self.console.line()
-            self.table(grid, 0, [_TONES[status_of(result).tone] for result in members])
+            self.table(grid, 0, [_HUES[status_of(result).tone] for result in members])
         for caveat in caveats(results):
             self.wrapped("", [self.text(caveat, "dim")])
 
@@ -124,7 +124,7 @@ class _Screen:
         if not details:
             return
         status = status_of(result)
-        colour = _TONES[status.tone]
+        colour = _HUES[status.tone]
         self.console.line()
         label = self.text(f"{status.label}  ", f"bold {colour}")
         self.wrapped(label, [self.text(title_of(result), "bold")])
@@ -141,7 +141,7 @@ class _Screen:
 
     def closing(self, results: Sequence[Result]) -> None:
         counts = tally(results)
-        phrases = [self.text(f"{phrase},", f"bold {_TONES[status.tone]}") for status, phrase in counts]
+        phrases = [self.text(f"{phrase},", f"bold {_HUES[status.tone]}") for status, phrase in counts]
         phrases[-1].right_crop()
         self.console.line()
         self.wrapped("", phrases, gap=" ")
@@ -169,16 +169,13 @@ class _Screen:
     def table(self, grid: Grid, indent: int, colours: Sequence[str] = ()) -> None:
         """Draw a grid. `colours` has one for each row of a verdict table."""
         rule = box.Box(str(box.SIMPLE_HEAD).replace("─", "─" if self.is_unicode else "-"))
-        gaps = (0, _GAP - 1, 0, 0)
-        table = Table(
-            box=rule, show_edge=False, pad_edge=False, padding=gaps, border_style="dim", header_style=""
-        )
+        table = Table(box=rule, show_edge=False, pad_edge=False, border_style="dim", header_style="")
+        table.padding = (0, _GAP - 1, 0, 0)
         widths = self.column_widths(grid, indent)
         for column, width in zip(grid.columns, widths, strict=True):
             heading = Text.assemble(self.text(column.heading, "bold"))  # leaves the padding unstyled
-            table.add_column(
-                heading, justify="right" if column.numeric else "left", width=width, overflow="fold"
-            )
+            side: Literal["left", "right"] = "right" if column.numeric else "left"
+            table.add_column(heading, justify=side, width=width, overflow="fold")
         for index, row in enumerate(grid.rows):
             styles = {"verdict": f"bold {colours[index]}", "trend": colours[index]} if colours else {}
             pairs = zip(row, grid.columns, strict=True)

@@ -40,10 +40,9 @@ def judge(path: Path, contents: Contents, settings: Settings) -> Result:
     if wasted > settings.max_waste_bytes and wasted > settings.max_waste_share * stored:
         findings.append(_finding(path, waste, stored))
     elif wasted:
-        notes.append(
-            f"{format_bytes(wasted)} is reached by no saved tensor. That passes, as it is not over both "
-            f"{settings.max_waste_share * 100:g}% and {format_bytes(settings.max_waste_bytes)}."
-        )
+        both = f"both {settings.max_waste_share * 100:g}% and {format_bytes(settings.max_waste_bytes)}"
+        excuse = f"That passes, as it is not over {both}."
+        notes.append(f"{format_bytes(wasted)} is reached by no saved tensor. {excuse}")
     for array in contents.arrays:
         row = rows[_top_level(array.key), "numpy"]
         row.tensors += 1
@@ -92,9 +91,9 @@ def _finding(path: Path, waste: dict[Storage, int], stored: int) -> Finding:
         rest_bytes = wasted - sum(waste[storage] for storage in worst)
         retainers.append(f"{rest:,} more storages, with {format_bytes(rest_bytes)}")
     amount = f"{format_bytes(wasted)} of the {format_bytes(stored)} stored ({wasted / stored:.1%})"
-    hint = "A view is saved with its whole storage. Save memleak.compact(state) in place of state, "
-    hint += f"or mend the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT"
     message = f"{amount} is reached by no saved tensor."
+    mend = f"mend the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT"
+    hint = f"A view is saved with its whole storage. Save memleak.compact(state) in place of state, or {mend}"
     return Finding("checkpoint_bloat", message, "checkpoint", retainers=retainers, hint=hint)
 
 
@@ -114,17 +113,14 @@ def _describe(storage: Storage, wasted: int, checkpoint: Path) -> str:
 def _remarks(contents: Contents, rows: _Rows) -> Iterator[str]:
     tensors = (tensor for storage in contents.storages for tensor in storage.tensors)
     if empty := [tensor.key for tensor in tensors if tensor.view.shape == (0,) and "float" in tensor.dtype]:
-        yield (
-            f"Empty tensors: {len(empty):,}, such as {empty[0]}. Under DeepSpeed ZeRO-3 these are "
-            "placeholders, and the weights are in the optimizer shards: gather them with zero_to_fp32.py."
-        )
+        found = f"Empty tensors: {len(empty):,}, such as {empty[0]}."
+        advice = "the weights are in the optimizer shards: gather them with zero_to_fp32.py"
+        yield f"{found} Under DeepSpeed ZeRO-3 these are placeholders, and {advice}."
     notable = _NOTABLE_SHARE * contents.file_bytes
     optimizer = sum(row.reached for (key, _), row in rows.items() if "optim" in key.lower() or key == "opt")
     if optimizer > notable:
-        yield (
-            f"{format_bytes(optimizer)} is optimizer state. That is not bloat: "
-            "it is needed to resume training, and can be left out for inference."
-        )
+        purpose = "it is needed to resume training, and can be left out for inference"
+        yield f"{format_bytes(optimizer)} is optimizer state. That is not bloat: {purpose}."
     if contents.pickle_bytes > max(notable, _NOTABLE_BYTES):
         arrays = sum(array.stored_bytes for array in contents.arrays)
         of_which = f", of which {format_bytes(arrays)} is NumPy arrays" if arrays else ""

@@ -19,6 +19,8 @@ from memleak.model.units import format_bytes
 from memleak.settings import Settings
 
 State = TypeVar("State")
+_Memo = dict[int, Any]  # as `deepcopy` keeps it
+_Homes = dict[int, "_Home"]
 
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 _VIEW_REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")
@@ -140,7 +142,7 @@ class _Graph:
                 pending += gc.get_referents(node)
         return found
 
-    def shared_objects(self) -> dict[int, Any]:
+    def shared_objects(self) -> _Memo:
         """Return a memo that keeps `deepcopy` from copying arrays and other objects that hold no tensor."""
         holding = {*self.recipes, *map(id, self.storages)}
         pending = list(holding)
@@ -162,8 +164,8 @@ class _Home:
     moved: dict[View, tuple[torch.UntypedStorage, View]] = field(default_factory=dict)
 
 
-def _rehouse(graph: _Graph, target: torch.device | None, memo: dict[int, Any]) -> dict[int, _Home]:
-    homes: dict[int, _Home] = {}
+def _rehouse(graph: _Graph, target: torch.device | None, memo: _Memo) -> _Homes:
+    homes: _Homes = {}
 
     def home_of(storage: Any) -> _Home:
         return homes.setdefault(_untyped(storage)._cdata, _Home(_untyped(storage)))
@@ -190,16 +192,17 @@ def _rehouse(graph: _Graph, target: torch.device | None, memo: dict[int, Any]) -
         elif device != source.device:
             copied = copy_bytes(source, Footprint(0, source.nbytes()), device)
             home.moved = {view: (copied, view) for view in home.views}
-            memo |= {id(storage): _like(storage, copied) for storage in home.held}
+            for held in home.held:
+                memo[id(held)] = copied if isinstance(held, torch.UntypedStorage) else _typed(copied, held)
     return homes
 
 
 def _require_within(home: _Home) -> None:
     for view in home.views:
-        if 0 not in view.shape and footprint_of(view).end > home.storage.nbytes():
+        if 0 not in view.shape and footprint_of(view).end > (size := home.storage.nbytes()):
+            problem = f"A tensor of shape {list(view.shape)} lies outside its storage of {size:,} bytes."
             raise UsageError(
-                f"A tensor of shape {list(view.shape)} lies outside its storage of {home.storage.nbytes():,} "
-                "bytes. Sharded training frees storages like this: gather the weights first."
+                f"{problem} Sharded training frees storages like this: gather the weights first."
             )
 
 
@@ -207,15 +210,9 @@ def _warn_of_bloat_left(home: _Home, blocks: list[Block] | None) -> None:
     kept = home.storage.nbytes() if blocks is None else sum(block.source.size for block in blocks)
     left = 0 if home.held else kept - reached_bytes(home.views)
     if left > max(Settings.max_waste_bytes, Settings.max_waste_share * kept):
-        warnings.warn(
-            f"{format_bytes(left)} of bloat stays, because views overlap in a shape that strides cannot "
-            "describe, such as a row and a column. Clone them if they need not share memory.",
-            stacklevel=4,
-        )
-
-
-def _like(old: Any, storage: torch.UntypedStorage) -> Any:
-    return storage if isinstance(old, torch.UntypedStorage) else _typed(storage, old)
+        cause = "views overlap in a shape that strides cannot describe, such as a row and a column"
+        advice = "Clone them if they need not share memory."
+        warnings.warn(f"{format_bytes(left)} of bloat stays, because {cause}. {advice}", stacklevel=4)
 
 
 def _typed(storage: torch.UntypedStorage, old: Any) -> torch.TypedStorage:
@@ -223,9 +220,7 @@ def _typed(storage: torch.UntypedStorage, old: Any) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=getattr(old, "dtype", torch.uint8), _internal=True)
 
 
-def _rebuild(
-    recipe: _Recipe, graph: _Graph, homes: dict[int, _Home], target: torch.device | None, memo: dict[int, Any]
-) -> None:
+def _rebuild(recipe: _Recipe, graph: _Graph, homes: _Homes, target: torch.device | None, memo: _Memo) -> None:
     tensor = recipe.tensor
     if id(tensor) in memo:
         return

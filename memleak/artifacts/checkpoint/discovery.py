@@ -9,7 +9,7 @@ from pathlib import Path
 
 from memleak.artifacts.checkpoint import sharded
 from memleak.artifacts.checkpoint.contents import Contents
-from memleak.artifacts.checkpoint.formats import format_of, identify, opened, read_file
+from memleak.artifacts.checkpoint.formats import format_of, has_format, identify, opened, read_file
 from memleak.artifacts.checkpoint.limits import Unreadable, excerpt, reading
 from memleak.artifacts.checkpoint.streams import LOCAL_HEADER
 from memleak.model.errors import UsageError
@@ -71,7 +71,7 @@ def _in_folder(folder: Path, files: list[Path]) -> Iterator[Checkpoint]:
     if any(path.suffix == ".distcp" or _is_distributed_metadata(path) for path in files):
         yield _distributed(folder, files)
         files = [path for path in files if path.suffix != ".distcp" and path.name != "meta.pt"]
-    indexes = [path for path in files if _is_index(path)]
+    indexes = [path for path in files if _INDEX_NAME.fullmatch(path.name) or has_format(path, "index")]
     shards = {folder / name for index in indexes for name in _shard_names(index)}
     singles = [path for path in files if path not in shards and _is_checkpoint(path)]
     if parts := [path for path in singles if _DEEPSPEED.fullmatch(path.name)]:
@@ -120,13 +120,6 @@ def _latest_tag(folder: Path) -> str | None:
     if not (folder / "zero_to_fp32.py").exists():
         return None
     return excerpt(_head(folder / "latest", 200).decode(errors="replace").strip())
-
-
-def _is_index(path: Path) -> bool:
-    try:
-        return bool(_INDEX_NAME.fullmatch(path.name)) or format_of(path) == "index"
-    except UsageError:
-        return False
 
 
 def _shard_names(index: Path) -> set[str]:

@@ -1,14 +1,14 @@
 """Find the same content stored twice, within a checkpoint and across several."""
 
-import hashlib
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 from memleak.artifacts.checkpoint.contents import Contents, Storage
+from memleak.artifacts.checkpoint.footprint import Footprint
 from memleak.artifacts.checkpoint.formats import opened
+from memleak.artifacts.checkpoint.gather import digest
 from memleak.artifacts.checkpoint.limits import excerpt
-from memleak.artifacts.checkpoint.streams import read_chunks
 from memleak.model.results import Result, Table
 from memleak.model.units import format_bytes
 
@@ -17,11 +17,8 @@ ROWS_SHOWN = 20
 
 
 def _digest(storage: Storage) -> bytes:
-    digest = hashlib.sha256()
     with opened(storage.path) as window:
-        for chunk in read_chunks(storage.open(window.file), 0, storage.nbytes):
-            digest.update(chunk)
-    return digest.digest()
+        return digest(storage.open(window.file), Footprint(0, storage.nbytes))
 
 
 class DuplicateFinder:
@@ -40,15 +37,12 @@ class DuplicateFinder:
             return result
         pairs.sort(key=lambda pair: -pair[0].nbytes)
         home, shown = Path(result.name), pairs[:ROWS_SHOWN]
-        rows: list[list[str | int]] = [
-            [_label(new, home), _label(old, home), new.nbytes] for new, old in shown
-        ]
+        rows: list[list[str | int]] = [[_label(a, home), _label(b, home), a.nbytes] for a, b in shown]
         if rest := pairs[ROWS_SHOWN:]:
             rows.append([f"({len(rest):,} more)", "", sum(storage.nbytes for storage, _ in rest)])
-        note = (
-            f"{format_bytes(total)} repeats content that is already stored. Cloning or casting each entry "
-            "breaks ties; frozen weights and fresh optimizer state are equal for good reason."
-        )
+        repeated = f"{format_bytes(total)} repeats content that is already stored."
+        harmless = "frozen weights and fresh optimizer state are equal for good reason"
+        note = f"{repeated} Cloning or casting each entry breaks ties; {harmless}."
         table = Table("Content stored twice", ["key", "same_as", "duplicate_bytes"], rows)
         return replace(result, notes=[*result.notes, note], tables=[*result.tables, table])
 

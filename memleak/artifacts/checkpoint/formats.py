@@ -12,6 +12,7 @@ from memleak.artifacts.checkpoint.limits import Unreadable, reading
 from memleak.artifacts.checkpoint.safetensors_file import LENGTH_BYTES, read_safetensors
 from memleak.artifacts.checkpoint.streams import ZIP_MAGIC, Window
 from memleak.artifacts.checkpoint.torch_zip import read_zip
+from memleak.model.errors import UsageError
 
 Format = Literal["zip", "legacy", "safetensors", "index", "pickle", "empty", "lfs", "html", "packed", "other"]
 
@@ -65,6 +66,14 @@ def identify(window: Window) -> Format:
 def format_of(path: Path) -> Format:
     with opened(path) as window:
         return identify(window)
+
+
+def has_format(path: Path, *formats: Format) -> bool:
+    """Say whether the file can be read, and is in one of the formats."""
+    try:
+        return format_of(path) in formats
+    except UsageError:
+        return False
 
 
 def read_window(window: Window) -> Contents:

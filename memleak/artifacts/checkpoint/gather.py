@@ -1,5 +1,6 @@
 """Read strided bytes from a file in pieces of bounded size."""
 
+import hashlib
 from collections.abc import Iterator
 from itertools import accumulate
 from operator import mul
@@ -28,6 +29,13 @@ def gather(stream: IO[bytes], part: Footprint) -> Iterator[bytes]:
     for first in range(0, count, rows_at_once):
         rows = Footprint(0, run, (*row.axes, (stride, min(rows_at_once, count - first))))
         yield _picked(read_exactly(stream, start + first * stride, rows.end), rows)
+
+
+def digest(stream: IO[bytes], part: Footprint) -> bytes:
+    running = hashlib.sha256()
+    for chunk in gather(stream, part):
+        running.update(chunk)
+    return running.digest()
 
 
 def _picked(data: bytes, part: Footprint) -> bytes:

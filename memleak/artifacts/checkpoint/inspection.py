@@ -29,7 +29,8 @@ def inspect_checkpoint(
     in one folder are judged one by one and added up. Unreadable input raises `UsageError`.
     """
     if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"inspect_checkpoint takes the path of a checkpoint, not a {type(path).__name__}.")
+        given = type(path).__name__
+        raise UsageError(f"inspect_checkpoint takes the path of a saved checkpoint, not a {given}.")
     settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
     finder = DuplicateFinder() if duplicates else None
     results = [_inspect(checkpoint, settings, finder) for checkpoint in checkpoints_at(Path(path))]
@@ -68,9 +69,7 @@ def _added_up(name: str, results: list[Result]) -> Result:
     metrics = {metric: sum(one.metrics[metric] for one in results) for metric in results[0].metrics}
     total = Result(name, UNDECIDED, metrics=metrics)
     for one in results:
-        total.findings.extend(
-            replace(found, message=f"{one.name}: {found.message}") for found in one.findings
-        )
+        total.findings.extend(replace(each, message=f"{one.name}: {each.message}") for each in one.findings)
         total.notes.extend(f"{one.name}: {note}" for note in one.notes)
         total.tables.extend(replace(table, title=f"{one.name}: {table.title}") for table in one.tables)
     return total

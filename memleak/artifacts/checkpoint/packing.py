@@ -69,10 +69,8 @@ def _overlapping_parts(cluster: list[Footprint], counter: Counter) -> list[list[
         return [cluster]
     parts: list[list[Footprint]] = []
     for new in cluster:
-        sharing = {
-            old for part in parts for old in part if counter.union([new, old]) < sizes[new] + sizes[old]
-        }
-        touched = [part for part in parts if sharing.intersection(part)]
+        overlaps = (any(counter.union([new, old]) < sizes[new] + sizes[old] for old in p) for p in parts)
+        touched = list(itertools.compress(parts, overlaps))
         parts = [*(part for part in parts if part not in touched), [new, *itertools.chain(*touched)]]
     return parts
 

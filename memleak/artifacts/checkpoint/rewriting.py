@@ -45,15 +45,10 @@ class _Packed(NamedTuple):
 
 
 def rewrite(source: Window, output: IO[bytes]) -> None:
-    found = identify(source)
-    if found == "zip":
-        _rewrite_zip(source, output)
-    elif found == "legacy":
-        _rewrite_legacy(source, output)
-    elif found == "safetensors":
-        _rewrite_safetensors(source, output)
-    else:
+    writers = {"zip": _rewrite_zip, "legacy": _rewrite_legacy, "safetensors": _rewrite_safetensors}
+    if (found := identify(source)) not in writers:
         raise Unreadable(REFUSALS[found])
+    writers[found](source, output)
 
 
 def _pack(storage: Storage) -> _Packed:
@@ -78,10 +73,9 @@ def _pack(storage: Storage) -> _Packed:
 
 def _edit(before: int, after: int, storage: Storage) -> _Edit:
     if not isinstance(before, Located) or before.shared:
-        raise Unreadable(
-            f"the layout of {storage.key} is not written in a way that can be changed without running the "
-            "file's code. If you trust the file, load it and save memleak.compact(state)"
-        )
+        problem = "is not written in a way that can be changed without running the file's code"
+        advice = "If you trust the file, load it and save memleak.compact(state)"
+        raise Unreadable(f"the layout of {storage.key} {problem}. {advice}")
     # TorchScript reads a long only if it has eight bytes.
     encoded = pickle.dumps(after, 1)[:-1] if after < 2**31 else pickle.LONG1 + struct.pack("<Bq", 8, after)
     return _Edit(before.start, before.end, encoded)

@@ -64,8 +64,8 @@ def read_safetensors(window: Window) -> Contents:
 
 def _storage(name: str, entry: Any, window: Window, data_start: int) -> Storage:
     key = excerpt(name)
-    fields = entry if type(entry) is dict else {}
-    code, shape, offsets = (fields.get(field, {}) for field in ("dtype", "shape", "data_offsets"))
+    fields: Any = entry if type(entry) is dict else {}
+    code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
     is_sound = type(code) is str and are_counts(shape) and are_counts(offsets)
     if not is_sound or len(shape) > limits.MAX_DIMENSIONS or len(offsets) != 2:
         raise Unreadable(f"the description of tensor {key} is damaged")

@@ -65,8 +65,7 @@ def _itemsize(dtype: str) -> int | None:
 
 def _below(key: str, name: Any) -> str:
     if type(name) is not str:
-        is_plain = is_count(name) or type(name) in (float, bytes, bool)
-        name = str(name) if is_plain else "(key)"
+        name = str(name) if is_count(name) or type(name) in (float, bytes, bool) else "(key)"
     elif name in _UNNAMED_KEYS:
         return key
     return excerpt(f"{key}.{name}" if key else name)
@@ -116,8 +115,7 @@ class _Search:
                     break
             else:
                 trail.pop()
-            if len(trail) > limits.MAX_NESTING + 1:
-                raise Unreadable(f"its pickle is over the limit of {limits.MAX_NESTING:,} levels of nesting")
+            limits.require_at_most(limits.MAX_NESTING, len(trail) - 1, "its pickle", "levels of nesting")
         for reference in list(self.unused):  # loading would still hand it to something
             self._hold(reference, "(unnamed)")
         partitions = fields_of(fields_of(self.pickle.root).get("optimizer_state_dict")).get("partition_count")
@@ -136,8 +134,7 @@ class _Search:
         _, kind, name, _, count, *rest = identity
         if type(kind) is not Global or type(name) is not str or not is_count(count):
             raise Unreadable("the description of a storage is damaged")
-        storage = self.storages.get(name)
-        if storage is None:
+        if (storage := self.storages.get(name)) is None:
             dtype = _STORAGE_TYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), "")
             if (itemsize := _itemsize(dtype.removeprefix("q"))) is None:
                 raise Unreadable(f"storage {excerpt(name)} has the unknown type {excerpt(kind.name)}")

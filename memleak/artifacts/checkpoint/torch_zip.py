@@ -23,7 +23,9 @@ class Archive:
 
 def read_zip(window: Window, *, locate: bool = False) -> Archive:
     records = _list_records(window)
-    prefix = _find_prefix(records)
+    pickles = (name for name in records if name.endswith("/data.pkl") and name.count("/") == 1)
+    if not (prefix := next(pickles, "").removesuffix("data.pkl")):
+        raise Unreadable("it is a zip archive without a data.pkl, so torch.save did not write it")
     is_script = f"{prefix}constants.pkl" in records
     contents = Contents("TorchScript" if is_script else "torch zip", window.length)
     archive = Archive(contents, list(records.values()), {})
@@ -55,13 +57,6 @@ def _list_records(window: Window) -> dict[str, zipfile.ZipInfo]:
         raise Unreadable(f"its zip directory is damaged ({excerpt(error)})") from None
     limits.require_tensor_count(len(records) - 16)  # a few records are not storages
     return {record.filename: record for record in records if not record.filename.endswith("/")}
-
-
-def _find_prefix(records: dict[str, zipfile.ZipInfo]) -> str:
-    for name in records:
-        if name.endswith("/data.pkl") and name.count("/") == 1:
-            return name.removesuffix("data.pkl")
-    raise Unreadable("it is a zip archive without a data.pkl, so torch.save did not write it")
 
 
 def require_sound(record: zipfile.ZipInfo, window: Window) -> None:

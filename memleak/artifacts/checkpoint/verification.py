@@ -1,12 +1,11 @@
 """Prove that a rewritten checkpoint holds the same tensors, from the two files alone."""
 
-import hashlib
 from typing import IO
 
 from memleak.artifacts.checkpoint.contents import Contents, Storage, View
 from memleak.artifacts.checkpoint.footprint import Footprint
 from memleak.artifacts.checkpoint.formats import read_window
-from memleak.artifacts.checkpoint.gather import gather
+from memleak.artifacts.checkpoint.gather import digest
 from memleak.artifacts.checkpoint.limits import Unreadable
 from memleak.artifacts.checkpoint.streams import Window
 
@@ -42,7 +41,7 @@ def _same_data(old: Storage, old_stream: IO[bytes], new: Storage, new_stream: IO
         pairs = {(Footprint(0, old.nbytes), Footprint(0, new.nbytes))}
     else:
         pairs = {_in_step(before, after) for before, after in views if 0 not in before.shape}
-    return all(_digest(old_stream, before) == _digest(new_stream, after) for before, after in sorted(pairs))
+    return all(digest(old_stream, before) == digest(new_stream, after) for before, after in sorted(pairs))
 
 
 def _in_step(old: View, new: View) -> tuple[Footprint, Footprint]:
@@ -66,10 +65,3 @@ def _in_step(old: View, new: View) -> tuple[Footprint, Footprint]:
     old_axes = tuple((before, count) for before, _, count in axes)
     new_axes = tuple((after, count) for _, after, count in axes)
     return Footprint(old.offset * size, run, old_axes), Footprint(new.offset * size, run, new_axes)
-
-
-def _digest(stream: IO[bytes], part: Footprint) -> bytes:
-    digest = hashlib.sha256()
-    for chunk in gather(stream, part):
-        digest.update(chunk)
-    return digest.digest()
