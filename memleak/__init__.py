@@ -30,20 +30,16 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command line and the pytest plugin start without torch.
-_HOMES = {
-    "__version__": "model",
-    "CheckFailed": "model.errors",
-    "Finding": "model.results",
-    "Result": "model.results",
-    "UsageError": "model.errors",
-    "check": "api",
-    "compact": "artifacts.checkpoint.compaction",
-    "inspect_checkpoint": "artifacts.checkpoint.inspection",
-    "measure": "api",
-    "record": "workload",
-    "scenario": "workload",
-    "step": "workload",
+_EXPORTS = {
+    "api": ("check", "measure"),
+    "artifacts.checkpoint.compaction": ("compact",),
+    "artifacts.checkpoint.inspection": ("inspect_checkpoint",),
+    "model": ("__version__",),
+    "model.errors": ("CheckFailed", "UsageError"),
+    "model.results": ("Finding", "Result"),
+    "workload": ("record", "scenario", "step"),
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from their type checker
 

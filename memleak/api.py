@@ -1,7 +1,7 @@
 """`check` and `measure`, which run in the user's own process."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from memleak.session.stepping import run_steps
 from memleak.settings import Settings, load_settings
 
 Device = str | torch.device
+Step = Callable[[], Any] | Iterator[Any]
 
 
 def check(
@@ -48,25 +49,12 @@ def check(
         tolerate: Resource to the growth per step that is accepted, such as `{"python": "1 KiB"}`.
         ignore: Allocation sites whose growth is only noted: `file.py:LINE`, a file, a folder or a module.
     """
-    settings = load_settings().updated(
-        device=device,
-        steps=steps,
-        warmup=warmup,
-        max_time=max_time,
-        limits=limits,
-        tolerate=tolerate,
-        ignore=ignore,
-    )
+    settings = load_settings().updated(device=device, steps=steps, warmup=warmup, max_time=max_time)
+    settings = settings.updated(limits=limits, tolerate=tolerate, ignore=ignore)
     return run_check(step, settings, own_limits=limits or {})
 
 
-def run_check(
-    step: Callable[[], Any] | Iterator[Any],
-    settings: Settings,
-    *,
-    own_limits: Mapping[str, object],
-    name: str | None = None,
-) -> Result:
+def run_check(step: Step, settings: Settings, *, own_limits: Iterable[str], name: str = "") -> Result:
     """`own_limits` were set for this check alone, so each of them must get measured."""
     if not callable(step) and not isinstance(step, Iterator):
         raise TypeError(f"check() takes a step callable or a generator object, not a {type(step).__name__}.")
@@ -100,12 +88,8 @@ class Usage:
         used = [meter for meter in self._meters[:-1] if meter.saw_use()]
         meter = max(used, key=self._peaks.__getitem__, default=self._meters[-1])
         self._blind_spot = meter.blind_spot()
-        return (
-            meter.probe.device,
-            meter.probe.name,
-            self._peaks[meter],
-            readings[meter].live - meter.start.live,
-        )
+        resident = readings[meter].live - meter.start.live
+        return meter.probe.device, meter.probe.name, self._peaks[meter], resident
 
     @property
     def device(self) -> str:

@@ -1,7 +1,7 @@
 """What a workload itself calls: `scenario`, `record` and `step`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, SupportsFloat, TypeVar, overload
 
 from memleak.model.errors import UsageError, suggest
@@ -70,16 +70,9 @@ def scenario(
         requires: pip requirements, such as `"deepspeed==0.9.1"`. It is skipped while one is not met.
     """
     checked = Settings().updated(steps=steps, ranks=ranks, limits=limits, tolerate=tolerate, ignore=ignore)
-    mark = Mark(
-        expect=[_checked_expectation(item) for item in _as_list(expect)],
-        steps=steps,
-        ranks=ranks,
-        limits=checked.limits,
-        tolerate=checked.tolerate,
-        ignore=checked.ignore,
-        needs_device=needs_device,
-        requires=_as_list(requires),
-    )
+    expected = [_checked_expectation(item) for item in _as_list(expect)]
+    mark = Mark(expected, steps, ranks, needs_device=needs_device, requires=_as_list(requires))
+    mark = replace(mark, limits=checked.limits, tolerate=checked.tolerate, ignore=checked.ignore)
 
     def attach(target: F) -> F:
         if not callable(target):

@@ -1,10 +1,9 @@
 """The baseline file, and the comparison of results with it."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +48,12 @@ def kind_of(device: str | None, emulated_card: str | None = None) -> str:
     return f"{kind} (emulated {emulated_card})" if emulated_card else kind
 
 
+def _emulated_card(result: Result) -> str | None:
+    return result.gpu if result.emulated else None
+
+
 def kind_of_result(result: Result) -> str:
-    return kind_of(result.device, result.gpu if result.emulated else None)
+    return kind_of(result.device, _emulated_card(result))
 
 
 def load_baseline(path: Path, update_command: str | None) -> Baseline:
@@ -60,37 +63,25 @@ def load_baseline(path: Path, update_command: str | None) -> Baseline:
             raise UsageError(f"There is no baseline at {path}. Record one with: {update_command}")
         return Baseline()
     baseline = read_document(path, Baseline, what="baseline", schema=SCHEMA, strict=True)
+    invalid = f"{path} is not a valid baseline"
     for name, kinds in baseline.workloads.items():
         for entry in kinds.values():
             if bad := [metric for metric, value in entry.metrics.items() if not math.isfinite(value)]:
-                raise UsageError(
-                    f"{path} is not a valid baseline: {bad[0]} of {name} is not a finite number."
-                )
+                raise UsageError(f"{invalid}: {bad[0]} of {name} is not a finite number.")
             if min(entry.steps, entry.warmup, (entry.threads or 1) - 1) < 0:
-                raise UsageError(f"{path} is not a valid baseline: {name} has negative steps or threads.")
+                raise UsageError(f"{invalid}: {name} has negative steps or threads.")
     return baseline
 
 
 def _compared(result: Result) -> dict[str, float]:
     """Return the metrics to compare. The allocator's differ from one GPU and driver to the next."""
-    return {
-        name: x for name, x in result.metrics.items() if name not in ALLOCATOR_METRICS and math.isfinite(x)
-    }
+    finite = {name: value for name, value in result.metrics.items() if math.isfinite(value)}
+    return {name: value for name, value in finite.items() if name not in ALLOCATOR_METRICS}
 
 
 def entry_of(result: Result, ranks: int | None, torch_version: str) -> Entry:
-    return Entry(
-        _compared(result),
-        result.steps,
-        result.warmup,
-        result.threads,
-        ranks,
-        result.probe,
-        result.cpu_capability,
-        torch_version,
-        result.emulated,
-        result.gpu if result.emulated else None,
-    )
+    conditions = (result.steps, result.warmup, result.threads, ranks, result.probe, result.cpu_capability)
+    return Entry(_compared(result), *conditions, torch_version, result.emulated, _emulated_card(result))
 
 
 def update_baseline(path: Path, entries: Mapping[tuple[str, str], Entry]) -> None:
@@ -112,7 +103,7 @@ def _tolerance_for(metric: str, tolerances: Mapping[str, Tolerance]) -> Toleranc
         return tolerances[metric]
     default = tolerances.get("default", DEFAULT_TOLERANCE)
     # An allowance of some KiB would hide any change in an error rate.
-    return default if metric.endswith("_bytes") else dataclasses.replace(default, absolute=0)
+    return default if metric.endswith("_bytes") else replace(default, absolute=0)
 
 
 @dataclass(frozen=True)
@@ -141,29 +132,25 @@ class Comparison:
         """Add regressions and notes. What cannot be compared does not pass."""
         if result.verdict not in ("pass", "fail"):
             return result
-        entry = self.entries_for(key, result.gpu if result.emulated else None).get(kind_of(result.device))
+        entry = self.entries_for(key, _emulated_card(result)).get(kind_of(result.device))
         if obstacle := self._obstacle(result, key, entry, ranks):
             return decide(result, doubt=f"{obstacle} Record it with: {self.update_command}")
         assert entry is not None
         findings, notes = self._differences(result, entry)
         notes = result.notes + notes + self._changed_conditions(result, entry)
-        draft = dataclasses.replace(result, findings=result.findings + findings, notes=notes)
-        return dataclasses.replace(decide(draft) if findings else draft, baseline=entry.metrics)
+        draft = replace(result, findings=result.findings + findings, notes=notes)
+        return replace(decide(draft) if findings else draft, baseline=entry.metrics)
 
     def _obstacle(self, result: Result, key: str, entry: Entry | None, ranks: int | None) -> str | None:
         if entry is None:
             if kinds := sorted(self.baseline.workloads.get(key, {})):
-                missing = (
-                    f"The baseline has {key} on {' and '.join(kinds)}, but not on {kind_of_result(result)}."
-                )
+                recorded = " and ".join(kinds)
+                missing = f"The baseline has {key} on {recorded}, but not on {kind_of_result(result)}."
                 is_near = any(kind.partition(" ")[0] == kind_of(result.device) for kind in kinds)
                 return missing + " Set compare-emulated to compare them all the same." * is_near
             return f"The baseline has no entry for {key}."
         if entry.probe != result.probe:
-            return (
-                f"The baseline comes from the {entry.probe} probe, "
-                f"and this run from the {result.probe} probe."
-            )
+            return f"The baseline comes from the {entry.probe} probe, this run from the {result.probe} probe."
         if entry.ranks != ranks:
             return f"The baseline was recorded on {entry.ranks} ranks, and this run has {ranks}."
         if gone := [metric for metric in entry.metrics if metric not in result.metrics]:
@@ -181,17 +168,9 @@ class Comparison:
             share = f" ({(value - before) / abs(before):+.1%})" if before else ""
             change = f"from {exactly(metric, before)} to {exactly(metric, value)}{share}"
             if value > before + margin:
-                finding = Finding(
-                    "regression",
-                    f"{metric} rose {change}.",
-                    device=result.device,
-                    metric=metric,
-                    value=value,
-                    limit=before + margin,
-                )
-                findings.append(
-                    dataclasses.replace(finding, resource="tensor") if metric in PEAK_METRICS else finding
-                )
+                figures: dict[str, Any] = {"metric": metric, "value": value, "limit": before + margin}
+                finding = Finding("regression", f"{metric} rose {change}.", device=result.device, **figures)
+                findings.append(replace(finding, resource="tensor") if metric in PEAK_METRICS else finding)
             elif value < before - margin:
                 improvements.append(f"{metric} fell {change}")
         if improvements:
@@ -205,14 +184,9 @@ class Comparison:
             "threads": (entry.threads, result.threads),
         }
         if entry.emulated or result.emulated:
-            then, now = (
-                f"an emulated {one.gpu}" if one.emulated else "a real one" for one in (entry, result)
-            )
-            conditions["the GPU as"] = (then, now)
+            gpus = [f"an emulated {one.gpu}" if one.emulated else "a real one" for one in (entry, result)]
+            conditions["the GPU as"] = (gpus[0], gpus[1])
         if kind_of(result.device) != "cuda":
             conditions["CPU capability"] = (entry.cpu_capability, result.cpu_capability)
-        return [
-            f"The baseline was recorded with {name} {then}, and this run has {now}."
-            for name, (then, now) in conditions.items()
-            if then != now
-        ]
+        changed = ((name, then, now) for name, (then, now) in conditions.items() if then != now)
+        return ["The baseline was recorded with {} {}, and this run has {}.".format(*one) for one in changed]

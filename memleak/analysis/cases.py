@@ -1,17 +1,9 @@
 """Joins the suspects of a capture with their evidence, and puts each into words."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from memleak.analysis.growth import (
-    FRAGMENTATION_HINT,
-    RULES,
-    Suspect,
-    describe_rate,
-    find_suspects,
-    tolerated_rate,
-)
+from memleak.analysis.growth import FRAGMENTATION_HINT, HEAPS, RULES, Suspect, describe_rate, find_suspects
 from memleak.analysis.trend import MIN_STEPS
 from memleak.model.results import Finding, Series
 from memleak.model.units import format_bytes
@@ -21,6 +13,7 @@ from memleak.recording.records import Evidence, Stop
 LEAST_STEPS = 8  # for any finding about growth
 # Batches on their way to the parent move every counter of a helper, and its small leaks harm nobody.
 _HELPER_BYTES = 1024**2
+_DIAGNOSED_SUBJECTS = {"graph": "The autograd graph"} | {name: RULES[name].subject for name in HEAPS}
 _HINTS = {
     "checkpoint": "Each save holds more than the last. `memleak inspect` shows a checkpoint's bytes by key.",
     "copied": "A forked child copies each page that it writes to, and in Python reading an object writes its "
@@ -52,17 +45,13 @@ class Case:
     def excuse(self, tolerate: Mapping[str, float]) -> str | None:
         """Say why this growth is accepted, if it is."""
         suspect, evidence = self.suspect, self.evidence
-        rule, tolerated = suspect.rule, tolerated_rate(suspect, tolerate)
+        rule, tolerated = suspect.rule, suspect.tolerated_rate(tolerate)
         if evidence.ignored_sites and evidence.per_step <= max(rule.allowance, tolerated):
-            is_all_seen = (
-                suspect.name == "tensor" or evidence.ignored_per_step >= 0.25 * suspect.trend.per_step
-            )
-            return self.ignored_note() if is_all_seen else None
+            is_seen = suspect.name == "tensor" or evidence.ignored_per_step >= 0.25 * suspect.trend.per_step
+            return self.ignored_note() if is_seen else None
         if suspect.is_rate_rough and 0 < evidence.per_step <= tolerated:
-            return (
-                f"{suspect.subject} grows by {describe_rate(rule.resource, self.per_step)}, "
-                "which is tolerated."
-            )
+            rate = describe_rate(rule.resource, self.per_step)
+            return f"{suspect.subject} grows by {rate}, which is tolerated."
         return None
 
     def ignored_note(self) -> str:
@@ -86,10 +75,8 @@ class Case:
         bound = self.evidence.bound
         assert bound is not None
         steps = round(bound.capacity * self.steps_run / max(1, bound.items))
-        return (
-            f"The growth is bounded: {bound.container} stops at {bound.capacity:,} items, "
-            f"after about {steps:,} steps and {format_bytes(steps * self.per_step)}."
-        )
+        end = f"after about {steps:,} steps and {format_bytes(steps * self.per_step)}"
+        return f"The growth is bounded: {bound.container} stops at {bound.capacity:,} items, {end}."
 
     def finding(self, rounded_per_step: float | None) -> Finding:
         suspect, evidence, rule = self.suspect, self.evidence, self.suspect.rule
@@ -97,11 +84,7 @@ class Case:
         per_step = round(self.per_step, 4)
         per_step = int(per_step) if float(per_step).is_integer() else per_step
         rate = describe_rate(resource, per_step)
-        subject = {
-            "graph": "The autograd graph",
-            "python": RULES["python"].subject,
-            "native": RULES["native"].subject,
-        }.get(evidence.resource or "", suspect.subject)
+        subject = _DIAGNOSED_SUBJECTS.get(evidence.resource or "", suspect.subject)
         if rule.kind == "cycle":
             message = f"Tensors on {suspect.device} are freed only by the cycle collector, {rate}."
         else:
@@ -111,20 +94,11 @@ class Case:
         if evidence.bound:
             message += f" {self.describe_bound()} That does not fit."
         pace = rounded_per_step or per_step
-        runs_out = (
-            self.room is not None and rule.kind == "growth" and pace > 0 and not suspect.trend.is_slowing
-        )
-        return Finding(
-            kind=rule.kind,
-            message=message,
-            resource=resource,
-            device=None if suspect.name == "checkpoint" else suspect.device,
-            per_step=per_step,
-            sites=evidence.sites,
-            retainers=evidence.retainers,
-            hint=evidence.hint or _HINTS.get(suspect.name),
-            steps_until_full=int((self.room or 0) / pace) if runs_out else None,
-        )
+        is_steady = rule.kind == "growth" and pace > 0 and not suspect.trend.is_slowing
+        until_full = int(self.room / pace) if is_steady and self.room is not None else None
+        device = None if suspect.name == "checkpoint" else suspect.device
+        sites, retainers, hint = evidence.sites, evidence.retainers, evidence.hint or _HINTS.get(suspect.name)
+        return Finding(rule.kind, message, resource, device, per_step, sites, retainers, hint, until_full)
 
 
 def cases_of(recording: Recording, suspects: Sequence[Suspect]) -> list[Case]:
@@ -149,21 +123,20 @@ def final_suspects(recording: Recording) -> tuple[list[Suspect], list[str]]:
     """Return what grows or may grow now that no more steps will come, and notes on the rest."""
     status, settings, series = recording.status, recording.plan.settings, recording.series
     if status.stop is Stop.SETTLED:  # the steps after that review belong to the diagnosis
-        return find_suspects(
-            [_until(one, status.reviewed_at) for one in series], settings.tolerate, final=False
-        )
+        reviewed = [_until(one, status.reviewed_at) for one in series]
+        return find_suspects(reviewed, settings.tolerate, final=False)
     if recording.steps < LEAST_STEPS:
         if not (status.stop is Stop.DANGER or (status.failure and status.failure.is_out_of_memory)):
             return [], []
         # So little was measured that the warm-up has to count.
-        series = [dataclasses.replace(one, steps=[x + settings.warmup for x in one.steps]) for one in series]
+        series = [replace(one, steps=[x + settings.warmup for x in one.steps]) for one in series]
     suspects, notes = find_suspects(series, settings.tolerate, final=True)
     return _that_matter(recording, suspects, share=1), notes
 
 
 def _until(series: Series, last: int) -> Series:
     end = sum(step <= last for step in series.steps)
-    return dataclasses.replace(series, steps=series.steps[:end], values=series.values[:end])
+    return replace(series, steps=series.steps[:end], values=series.values[:end])
 
 
 def _that_matter(recording: Recording, suspects: list[Suspect], share: float) -> list[Suspect]:
@@ -171,6 +144,5 @@ def _that_matter(recording: Recording, suspects: list[Suspect], share: float) ->
     if not recording.status.is_helper:
         return suspects
     least = {one.name: MIN_STEPS if one.unit == "count" else _HELPER_BYTES for one in recording.series}
-    return [
-        s for s in suspects if s.is_growing and s.trend.per_step * recording.steps >= share * least[s.name]
-    ]
+    growing = (suspect for suspect in suspects if suspect.is_growing)
+    return [one for one in growing if one.trend.per_step * recording.steps >= share * least[one.name]]

@@ -1,19 +1,17 @@
 """Adds what child processes show to their parent's result."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from memleak.analysis.measurement import examine
+from memleak.analysis.measurement import Examined, examine
 from memleak.analysis.trend import MIN_STEPS
 from memleak.model.results import Finding, Result
 from memleak.recording.capture import Recording
 from memleak.recording.records import Child
 
 
-def with_children(
-    draft: Result, doubts: list[str], recordings: Sequence[Recording]
-) -> tuple[Result, list[str]]:
+def with_children(draft: Result, doubts: list[str], recordings: Sequence[Recording]) -> Examined:
     """Return the parent's draft and doubts, with one finding for each fault that siblings share."""
     children = {one: one.status.child for one in recordings if one.status.child and one.steps}
     drafts = {one: examine(one) for one in children}
@@ -22,19 +20,17 @@ def with_children(
         leader = max(trainers, key=lambda one: one.steps)
         lead, doubts = drafts[leader]
         notes = [*lead.notes, f"The steps and the metrics are those of {children[leader].name}."]
-        draft = dataclasses.replace(lead, findings=draft.findings, notes=notes)
+        draft = replace(lead, findings=draft.findings, notes=notes)
         rest = (one for one in trainers if one is not leader and one.steps >= MIN_STEPS)
         doubts = doubts + [f"In {children[one].name}: {doubt}" for one in rest for doubt in drafts[one][1]]
 
     shared = defaultdict(list)
     for one, child in children.items():
         for finding in drafts[one][0].findings:
-            is_freed = (
-                finding.kind != "limit" and finding.resource != "copied" and _is_restarted(one, children)
-            )
-            shared[child.role, finding.kind, finding.metric or finding.resource, is_freed].append(
-                (finding, one)
-            )
+            can_be_freed = finding.kind != "limit" and finding.resource != "copied"
+            is_freed = can_be_freed and _is_restarted(one, children)
+            fault = (child.role, finding.kind, finding.metric or finding.resource, is_freed)
+            shared[fault].append((finding, one))
     findings, notes, series = list(draft.findings), list(draft.notes), list(draft.series)
     for (*_, is_freed), found in shared.items():
         finding, one = max(found, key=lambda pair: (bool(pair[0].sites), pair[1].steps))
@@ -45,9 +41,9 @@ def with_children(
             notes.append(f"{finding.message}{place} That is no leak while the process is started afresh.")
         else:
             findings.append(finding)
-            named = (dataclasses.replace(s, process=name) for s in one.series)
+            named = (replace(s, process=name) for s in one.series)
             series += [s for s in named if s not in series]
-    return dataclasses.replace(draft, findings=findings, notes=notes, series=series), doubts
+    return replace(draft, findings=findings, notes=notes, series=series), doubts
 
 
 def _is_restarted(recording: Recording, children: dict[Recording, Child]) -> bool:
@@ -64,6 +60,4 @@ def _is_restarted(recording: Recording, children: dict[Recording, Child]) -> boo
 def _in_child(finding: Finding, name: str, others: int, counted: str | None) -> Finding:
     siblings = f" and {others:,} more like it" if others else ""
     steps = f" A step there counts {counted}." if finding.per_step is not None and counted else ""
-    return dataclasses.replace(
-        finding, process=name, message=f"In {name}{siblings}: {finding.message}{steps}"
-    )
+    return replace(finding, process=name, message=f"In {name}{siblings}: {finding.message}{steps}")

@@ -1,22 +1,21 @@
 """Turns the series of a run into suspects: one for each cause, not one for each symptom."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memleak.analysis.trend import Trend, assess, assess_total
 from memleak.model.results import Kind, Resource, Series
 from memleak.model.units import format_exact_bytes
 
 KIB, MIB = 1024, 1024**2
+HEAPS = ("python", "native")
 # Steady growth is convicted here, which gives windows and caches time to fill.
 PATIENCE = 1024
 # For noisy series, and for native caches: oneDNN alone keeps 1,024 kernels, one for each shape it meets.
 LONG_PATIENCE = 4096
 SLOWING_PATIENCE = 8192
-FRAGMENTATION_HINT = (
-    "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer distinct shapes."
-)
+FRAGMENTATION_HINT = "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer shapes."
+_Key = tuple[str, str]  # the name and the device of a series
 
 
 @dataclass(frozen=True)
@@ -111,6 +110,11 @@ class Suspect:
         may_be_wandering = self.trend.is_rough and not self.blocks_per_step
         return LONG_PATIENCE if may_be_wandering else self.rule.patience
 
+    def tolerated_rate(self, tolerate: Mapping[str, float]) -> float:
+        if self.name in HEAPS:  # which of the three it is shows only in the diagnosis
+            return max(tolerate.get(resource, 0) for resource in (*HEAPS, "graph"))
+        return tolerate.get("cycle" if self.rule.kind == "cycle" else self.rule.resource, 0)
+
 
 def describe_rate(resource: str, per_step: float) -> str:
     if resource in ("fd", "thread", "process"):
@@ -133,67 +137,48 @@ def find_suspects(
             continue
         rate = describe_rate(suspect.rule.resource, suspect.trend.per_step)
         if _is_symptom(suspect, growing):
-            if suspect.is_growing and suspect.name not in ("python", "native"):
+            if suspect.is_growing and suspect.name not in HEAPS:
                 notes.append(f"{suspect.subject} also grows, by {rate}, most likely from the same cause.")
             continue
-        if tolerated := tolerated_rate(suspect, tolerate):
+        if tolerated := suspect.tolerated_rate(tolerate):
             judged = _suspect(series, (suspect.name, suspect.device), tolerated, final)
             if judged.trend.state == "flat":
                 notes.append(f"{suspect.subject} grows by {rate}, which is tolerated.")
                 continue
-            suspect = dataclasses.replace(suspect, trend=judged.trend)
+            suspect = replace(suspect, trend=judged.trend)
         if suspect.is_growing or suspect.rule.must_settle:
             suspects.append(suspect)
     return _merge_heaps(suspects, everything), notes
 
 
-def tolerated_rate(suspect: Suspect, tolerate: Mapping[str, float]) -> float:
-    if suspect.name in ("python", "native"):  # which of the three it is shows only in the diagnosis
-        return max(tolerate.get(resource, 0) for resource in ("python", "native", "graph"))
-    return tolerate.get("cycle" if suspect.rule.kind == "cycle" else suspect.rule.resource, 0)
-
-
 def _measured_part(series: Series) -> Series:
     start = sum(step < 0 for step in series.steps)
-    return dataclasses.replace(series, steps=series.steps[start:], values=series.values[start:])
+    return replace(series, steps=series.steps[start:], values=series.values[start:])
 
 
-def _suspect(
-    series: Mapping[tuple[str, str], Series], key: tuple[str, str], tolerated: float, final: bool
-) -> Suspect:
+def _suspect(series: Mapping[_Key, Series], key: _Key, tolerated: float, final: bool) -> Suspect:
     one, rule = series[key], RULES[key[0]]
-    allowance = max(rule.allowance, tolerated)
+    allowance, slack, is_count = max(rule.allowance, tolerated), rule.slack, one.unit == "count"
     if one.name == "copied":
-        return Suspect(*key, assess_total(one.steps, one.values, allowance=allowance, slack=rule.slack))
-    trend = assess(
-        one.steps,
-        one.values,
-        allowance=allowance,
-        slack=rule.slack,
-        is_count=one.unit == "count",
-        final=final,
-    )
-    suspect = Suspect(*key, trend)
+        return Suspect(*key, assess_total(one.steps, one.values, allowance=allowance, slack=slack))
+    trend = assess(one.steps, one.values, allowance=allowance, slack=slack, is_count=is_count, final=final)
     blocks = series.get(("blocks", one.device)) if one.name == "tensor" else None
     if blocks is None or (tolerated and not trend.noise):
-        return suspect
+        return Suspect(*key, trend)
     counted = assess(blocks.steps, blocks.values, is_count=True, final=final)
     if counted.state == "growing":
         if trend.state != "growing":
-            trend = dataclasses.replace(counted, per_step=trend.per_step, noise=trend.noise, is_rough=True)
+            trend = replace(counted, per_step=trend.per_step, noise=trend.noise, is_rough=True)
         return Suspect(*key, trend, counted.per_step)
     if counted.state == "doubt" and trend.state == "flat":
-        return Suspect(*key, dataclasses.replace(counted, per_step=trend.per_step))
+        return Suspect(*key, replace(counted, per_step=trend.per_step))
     return Suspect(*key, trend, is_count_flat=counted.state == "flat")
 
 
 def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
-    if suspect.name in ("python", "native"):
-        explained = sum(
-            cause.blocks_per_step * _HEAP_PER_KEPT["blocks"]
-            + cause.trend.per_step * _HEAP_PER_KEPT.get(cause.name, 0)
-            for cause in growing
-        )
+    if suspect.name in HEAPS:
+        explained = sum(cause.blocks_per_step for cause in growing) * _HEAP_PER_KEPT["blocks"]
+        explained += sum(cause.trend.per_step * _HEAP_PER_KEPT.get(cause.name, 0) for cause in growing)
         return explained > 0 and suspect.trend.per_step <= explained
     if suspect.name == "copied":  # new memory first fills the inherited heap's holes
         others = (cause.trend.per_step for cause in growing if cause.name in ("tensor", "python", "native"))
@@ -204,21 +189,19 @@ def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
 
 def _merge_heaps(suspects: list[Suspect], everything: Sequence[Suspect]) -> list[Suspect]:
     """A Python container keeps its small items in one heap and its table in the other."""
-    heaps = [suspect for suspect in suspects if suspect.name in ("python", "native")]
+    heaps = [suspect for suspect in suspects if suspect.name in HEAPS]
     leader = next((suspect for suspect in heaps if suspect.is_growing), None)
     if leader is None:
         return suspects
     rates = {s.name: s.trend.per_step for s in everything if s.key == leader.key and s.is_growing}
     rates[leader.name] = leader.trend.per_step
-    trend = dataclasses.replace(leader.trend, per_step=sum(rates.values()))
-    merged = dataclasses.replace(leader, trend=trend, python_per_step=rates.get("python", 0))
+    trend = replace(leader.trend, per_step=sum(rates.values()))
+    merged = replace(leader, trend=trend, python_per_step=rates.get("python", 0))
     return [*(suspect for suspect in suspects if suspect not in heaps), merged]
 
 
 def _noise_note(suspect: Suspect, series: Series) -> Iterator[str]:
     if suspect.name == "tensor" and suspect.trend.noise:
         hidden = describe_rate("tensor", round(4 * suspect.trend.noise / series.steps[-1]))
-        yield (
-            f"{suspect.subject} swings from step to step. The number of tensors does not grow, "
-            f"but a tensor that lengthens by less than about {hidden} would not show."
-        )
+        caveat = f"but a tensor that lengthens by less than about {hidden} would not show"
+        yield f"{suspect.subject} swings from step to step. The number of tensors does not grow, {caveat}."

@@ -1,7 +1,7 @@
 """What the samples of one process show: findings, notes, and doubts that stand in the way of a pass."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from memleak.analysis.cases import Case, cases_of, final_suspects
@@ -21,22 +21,15 @@ _CUT_SHORT = {
     Stop.PEER: "another rank had to stop",
 }
 _ENDED = {Stop.ENDED: "{subject} ended", Stop.INTERRUPTED: "it was interrupted"}
+Examined = tuple[Result, list[str]]
 
 
-def examine(recording: Recording) -> tuple[Result, list[str]]:
+def examine(recording: Recording) -> Examined:
     """Return a draft of the result, and the doubts."""
     status, settings, steps = recording.status, recording.plan.settings, recording.steps
     suspects, notes = final_suspects(recording)
-    draft = dataclasses.replace(
-        status.facts,
-        steps=steps,
-        warmup=settings.warmup,
-        rank=recording.plan.rank,
-        metrics=recording.metrics,
-        series=recording.series,
-        findings=[],
-        notes=notes,
-    )
+    draft = replace(status.facts, steps=steps, warmup=settings.warmup, rank=recording.plan.rank)
+    draft = replace(draft, metrics=recording.metrics, series=recording.series, findings=[], notes=notes)
     doubts: list[str] = []
     for case in cases_of(recording, [suspect for suspect in suspects if suspect.is_growing]):
         _add_case(draft, doubts, case, recording)
@@ -45,9 +38,7 @@ def examine(recording: Recording) -> tuple[Result, list[str]]:
     for series in recording.series:
         _add_gpu_symptom(draft, series)
     for finding in limit_findings(draft.metrics, {} if status.is_helper else settings.limits, draft.device):
-        draft.findings.append(
-            dataclasses.replace(finding, sites=status.peak_sites.get(finding.metric or "", []))
-        )
+        draft.findings.append(replace(finding, sites=status.peak_sites.get(finding.metric or "", [])))
     draft.findings.extend(status.facts.findings)
 
     if not draft.findings and steps < MIN_STEPS and steps == (settings.steps or steps):
@@ -62,9 +53,8 @@ def examine(recording: Recording) -> tuple[Result, list[str]]:
     if status.stop and (cause := (_CUT_SHORT | _ENDED).get(status.stop)):
         cause = cause.format(settings=settings, status=status, subject=recording.plan.subject.lower())
         if doubts or (draft.findings and status.stop in _CUT_SHORT):
-            (notes if draft.findings else doubts).insert(
-                0, f"The run ended after {steps:,} steps because {cause}."
-            )
+            remarks = notes if draft.findings else doubts
+            remarks.insert(0, f"The run ended after {steps:,} steps because {cause}.")
     notes += status.facts.notes
     return draft, list(dict.fromkeys(doubts))
 
@@ -104,21 +94,18 @@ def _add_gpu_symptom(draft: Result, series: Series) -> None:
     """Judge a GPU counter that is no matter of steady growth."""
     device, total = series.device, series.values[-1] - series.values[0]
     if series.name == "retries":
-        rises = [
-            step for step, (a, b) in zip(series.steps[1:], pairwise(series.values), strict=True) if b > a
-        ]
+        changes = zip(series.steps[1:], pairwise(series.values), strict=True)
+        rises = [step for step, (before, after) in changes if after > before]
         is_explained = any(finding.device == device for finding in draft.findings)
         if len(rises) >= 3 and rises[-1] > series.steps[-1] / 2 and not is_explained:
             message = f"The allocator on {device} had to flush its cache and retry {total:,} times."
-            draft.findings.append(
-                Finding("fragmentation", message, "tensor", device, hint=FRAGMENTATION_HINT)
-            )
+            finding = Finding("fragmentation", message, "tensor", device, hint=FRAGMENTATION_HINT)
+            draft.findings.append(finding)
     elif series.name == "ooms" and total:
         draft.notes.append(f"The allocator on {device} ran out of memory {total:,} times.")
     elif series.name == "whole_gpu":
         trend = assess(series.steps, series.values, slack=RULES["driver"].slack, final=True)
         if trend.state == "growing":
-            draft.notes.append(
-                f"Memory on {device} outside torch's allocator grows by "
-                f"{describe_rate('native', trend.per_step)}, but NVML cannot tell whose it is."
-            )
+            subject = RULES["driver"].subject.format(device=device)
+            rate = describe_rate("native", trend.per_step)
+            draft.notes.append(f"{subject} grows by {rate}, but NVML cannot tell whose it is.")

@@ -1,9 +1,8 @@
 """Brings the results of a job's ranks together, and names the rank that failed first or that differs."""
 
-import dataclasses
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 from memleak.analysis.limits import require_measured
@@ -37,16 +36,15 @@ def outcome_of(recording: Recording, children: Sequence[Recording], ending: Endi
         return Outcome(result, ending)
     is_in_collective = any(waits_for_other_ranks(file) for file, _, _ in ending.stack[:1])
     is_waiting = ending.cause is Cause.TIMEOUT and (is_in_collective or header.question != header.answer)
-    return Outcome(
-        result, ending, ending.time if ending.cause in (Cause.ITSELF, Cause.TIMEOUT) else None, is_waiting
-    )
+    failed_at = ending.time if ending.cause in (Cause.ITSELF, Cause.TIMEOUT) else None
+    return Outcome(result, ending, failed_at, is_waiting)
 
 
 def merge(outcomes: Sequence[Outcome], plan: Plan) -> list[Result]:
     """Return the results of a job, which has one outcome for each rank."""
     first = outcomes[0].result
     if first.verdict == "skipped" or first.bad_input:
-        return [dataclasses.replace(first, rank=None)]
+        return [replace(first, rank=None)]
     faults = [(one.was_waiting, one.failed_at) for one in outcomes if one.failed_at is not None]
     culprits = [one for one in outcomes if faults and (one.was_waiting, one.failed_at) == min(faults)]
     results = [_blamed(one, culprits) for one in outcomes]
@@ -62,10 +60,10 @@ def _blamed(outcome: Outcome, culprits: Sequence[Outcome]) -> Result:
         names = " and ".join(f"rank {culprit.result.rank}" for culprit in culprits)
         verb = "hung" if culprits[0].ending.cause is Cause.TIMEOUT else "failed"
         reason = f"It could not finish, because {names} {verb}."
-        return decide(dataclasses.replace(result, traceback=None), error=reason, findings_stand=False)
+        return decide(replace(result, traceback=None), error=reason, findings_stand=False)
     lines = [line[:300] for line in outcome.ending.output.strip().splitlines()[-_OUTPUT_LINES:]]
     if lines and result.verdict == "error":
-        return dataclasses.replace(result, notes=[*result.notes, "\n".join(["Its last output:", *lines])])
+        return replace(result, notes=[*result.notes, "\n".join(["Its last output:", *lines])])
     return result
 
 
@@ -73,15 +71,13 @@ def _with_expectations(ranks: Sequence[Result], expected: Sequence[str]) -> list
     """Set `expected` and `ok`. A finding on any rank counts for all."""
     findings = [finding for result in ranks for finding in result.findings]
     all_appeared = all(any(finding.matches(wanted) for finding in findings) for wanted in expected)
-    is_complete = all(result.verdict in ("pass", "fail") for result in ranks)
-
-    def judged(result: Result) -> Result:
+    is_complete, judged = all(result.verdict in ("pass", "fail") for result in ranks), []
+    for result in ranks:
         no_others = all(any(map(finding.matches, expected)) for finding in result.findings)
         # A rank without a verdict may be the one that would have shown the finding.
         ok = result.verdict in ("pass", "fail") and no_others and (all_appeared or not is_complete)
-        return dataclasses.replace(result, expected=list(expected), ok=ok)
-
-    return [judged(result) for result in ranks]
+        judged.append(replace(result, expected=list(expected), ok=ok))
+    return judged
 
 
 def _problems(result: Result) -> set[tuple[str, str | None]]:
@@ -102,12 +98,10 @@ def _with_differences(ranks: Sequence[Result]) -> list[Result]:
             others = f"rank {spared[0]} does" if len(spared) == 1 else f"ranks {', '.join(spared)} do"
             note = f"Rank {result.rank} differs: {others} not show this."
         elif peak > _PEAK_RATIO * usual_peak and peak - usual_peak > _PEAK_BYTES:
-            note = (
-                f"Rank {result.rank} differs: it peaks at {format_bytes(peak)}, "
-                f"others at {format_bytes(usual_peak)}."
-            )
+            own, usual = format_bytes(peak), format_bytes(usual_peak)
+            note = f"Rank {result.rank} differs: it peaks at {own}, others at {usual}."
         else:
             return result
-        return dataclasses.replace(result, notes=[note, *result.notes])
+        return replace(result, notes=[note, *result.notes])
 
     return [noted(result) for result in ranks]

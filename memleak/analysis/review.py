@@ -1,9 +1,8 @@
 """Tells a measured process what to do next: go on, trace, diagnose or stop."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from memleak.analysis.cases import Case, cases_of, current_suspects, final_suspects
 from memleak.analysis.growth import Suspect, describe_rate
@@ -59,15 +58,12 @@ class Reviewer:
                 due = [suspect for suspect in self.suspects if self._is_due(recording, suspect)]
         if not (stop or due or recording.plan.is_script):
             stop = self._reason_to_stop(recording, may_settle)
-        return self._instruction(recording, 0 if due else self._wait(recording), due, stop=stop)
+        return replace(self._instruction(recording, 0 if due else self._wait(recording), due), stop=stop)
 
-    def _instruction(
-        self, recording: Recording, wait: int | None, due: list[Suspect], **rest: object
-    ) -> Instruction:
+    def _instruction(self, recording: Recording, wait: int | None, due: list[Suspect]) -> Instruction:
         for suspect in due:
             log(recording, f"diagnosing: {suspect.subject}")
-        plain = Instruction(wait, self._reviewed_at, self._next_review, None, sorted(self._traced), due)
-        return dataclasses.replace(plain, **rest)  # type: ignore[arg-type]
+        return Instruction(wait, self._reviewed_at, self._next_review, None, sorted(self._traced), due)
 
     def _review(self, recording: Recording) -> None:
         self._reviewed_at = recording.steps
@@ -76,19 +72,16 @@ class Reviewer:
         for suspect in self.suspects:
             rate = describe_rate(suspect.rule.resource, round(suspect.trend.per_step, 2))
             growth = f"grows by {rate}; a cache would have filled by step {suspect.patience:,}"
-            log(
-                recording,
-                f"suspected: {suspect.subject} {growth if suspect.is_growing else suspect.trend.doubt}",
-            )
+            state = growth if suspect.is_growing else suspect.trend.doubt
+            log(recording, f"suspected: {suspect.subject} {state}")
         if not self.suspects:
             log(recording, f"nothing grows; a pass needs {MIN_ADAPTIVE_STEPS} steps")
 
     def _choose_traced(self) -> None:
         """Trace the devices whose tensors rise, for as long as they are suspected."""
         tensors = [suspect for suspect in self.suspects if suspect.name == "tensor"]
-        self._traced = {
-            s.device for s in tensors if s.is_growing or not s.trend.noise or s.device in self._traced
-        }
+        rising = {suspect.device for suspect in tensors if suspect.is_growing or not suspect.trend.noise}
+        self._traced = rising | (self._traced & {suspect.device for suspect in tensors})
 
     def _is_ripe(self, recording: Recording, suspect: Suspect) -> bool:
         """Say whether it has grown for longer than a cache would."""
@@ -165,7 +158,7 @@ class Reviewer:
         has_own_peers = plan.is_script and plan.rank is not None  # which would not take the same steps
         may_step = not (status.has_ended or status.danger or has_own_peers)
         wait = 0 if due else 1 if status.is_diagnosing and may_step else None
-        return self._instruction(recording, wait, due, may_step=may_step)
+        return replace(self._instruction(recording, wait, due), may_step=may_step)
 
 
 def in_lockstep(wanted: Sequence[Instruction], *, has_lost_peer: bool = False) -> list[Instruction]:
@@ -175,12 +168,8 @@ def in_lockstep(wanted: Sequence[Instruction], *, has_lost_peer: bool = False) -
     may_step = not has_lost_peer and all(one.may_step for one in wanted)
     waits = [one.wait for one in wanted if one.wait is not None]
     wait = min(waits, default=None) if may_step or 0 in waits else None
-    return [
-        dataclasses.replace(
-            one, stop=(one.stop or Stop.PEER) if must_stop else None, wait=wait, may_step=may_step
-        )
-        for one in wanted
-    ]
+    stopped = (replace(one, stop=(one.stop or Stop.PEER) if must_stop else None) for one in wanted)
+    return [replace(one, wait=wait, may_step=may_step) for one in stopped]
 
 
 def log(recording: Recording, decision: str) -> None:

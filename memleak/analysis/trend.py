@@ -162,10 +162,8 @@ class _Floor:
         is_continuous = count > span / 2
         exact = (is_continuous and self._rate_of_troughs(estimate)) or self._exact_rate(count, estimate)
         is_rough = exact is None and (self.noise > 0 or self.teeth >= _RISES)
-        rate = self.allowance + (
-            exact or (is_rough and self._rate_of_minima(self.steps[first] / 2)) or estimate
-        )
-        growing = Trend("growing", rate, gap, noise=self.noise, is_rough=is_rough)
+        excess = exact or (is_rough and self._rate_of_minima(self.steps[first] / 2)) or estimate
+        growing = Trend("growing", self.allowance + excess, gap, noise=self.noise, is_rough=is_rough)
         is_smooth = is_continuous and rates == sorted(rates)  # a rise on every step, and ever faster
         if is_clockwork or is_smooth or self._keeps_pace(rates, first, is_dense=count >= _DENSE):
             return growing
@@ -186,11 +184,8 @@ class _Floor:
 
     def _rate_of_minima(self, since: float) -> float:
         """Under noise, the median slope between block minima is steadier than that between two ends."""
-        minima = [i for i in self._minima if self.steps[i] >= since]
-        slopes = [
-            (self.values[b] - self.values[a]) / (self.steps[b] - self.steps[a])
-            for a, b in combinations(minima, 2)
-        ]
+        minima = [(self.steps[i], self.values[i]) for i in self._minima if self.steps[i] >= since]
+        slopes = [(y - x) / (b - a) for (a, x), (b, y) in combinations(minima, 2)]
         return max(0, median(slopes) - self.allowance) if slopes else 0
 
     def _like_troughs(self) -> list[int]:

@@ -1,8 +1,8 @@
 """Judges the captures of one process and its children, however the process ended."""
 
-import dataclasses
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 
 from memleak.analysis.children import with_children
 from memleak.analysis.measurement import examine
@@ -24,7 +24,7 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     """Return the result. `ending` is for a process that may not have finished by itself."""
     plan, status, failure = recording.plan, recording.status, recording.status.failure
     if status.is_refused:
-        return dataclasses.replace(status.facts, rank=plan.rank)
+        return replace(status.facts, rank=plan.rank)
     draft, doubts = with_children(*examine(recording), children)
     if plan.is_script and not draft.counted:
         advice = "Name a function with --step-on, or call memleak.step() in the loop."
@@ -39,28 +39,27 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     subject = plan.subject if plan.rank is None else f"Rank {plan.rank}"
     event = failure.description if failure else ending and describe_ending(ending, plan)
     if event and status.stop not in (None, Stop.FAILED):
-        draft.notes.append(
-            f"{subject} {event} after the verdict was reached, so the diagnosis may be incomplete."
-        )
+        caveat = "so the diagnosis may be incomplete"
+        draft.notes.append(f"{subject} {event} after the verdict was reached, {caveat}.")
     elif event:
         return _broken_off(draft, f"{subject} {event} ({_when(recording)}).", recording, ending)
     if draft.findings:
-        return decide(dataclasses.replace(draft, notes=draft.notes + doubts))
+        return decide(replace(draft, notes=draft.notes + doubts))
     return decide(draft, doubt=" ".join(doubts))
 
 
 def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending | None) -> Result:
     """Findings are the verdict where the workload was killed or ran out of memory. Else its fault is."""
     if failure := recording.status.failure:
-        draft = dataclasses.replace(draft, traceback=failure.traceback)
+        draft = replace(draft, traceback=failure.traceback)
         if not failure.is_out_of_memory:
             notes = [*draft.notes, *(f"Until then: {finding.message}" for finding in draft.findings)]
-            draft = dataclasses.replace(draft, findings=[], notes=notes)
+            draft = replace(draft, findings=[], notes=notes)
         return decide(draft, error=reason)
     assert ending is not None
     lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in reversed(ending.stack)]
     traceback = "\n".join(["Traceback (most recent call last):", *lines]) if lines else None
-    draft = dataclasses.replace(draft, traceback=traceback, values=None if draft.emulated else draft.values)
+    draft = replace(draft, traceback=traceback, values=None if draft.emulated else draft.values)
     was_killed = ending.exit_code < 0 or ending.cause in (Cause.MEMORY, Cause.LOST)
     return decide(draft, error=reason, findings_stand=was_killed)
 

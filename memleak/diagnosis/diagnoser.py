@@ -1,8 +1,8 @@
 """Runs the diagnoses that the reviewer asks for, one at a time and along with the workload's steps."""
 
-import dataclasses
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from memleak.analysis.growth import Suspect
 from memleak.diagnosis.host_growth import investigate_host
@@ -112,6 +112,6 @@ class Diagnoser:
         # A workload that has ended has let go of its names.
         if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):
             kept = {name: getattr(earlier, name) for name in ("retainers", "is_named", "hint", "bound")}
-            evidence = dataclasses.replace(evidence, **kept)
+            evidence = replace(evidence, **kept)
         if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:
             self._status.evidence[suspect.key] = evidence

@@ -32,45 +32,28 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
     if any(issubclass(kind, torch.nn.Module | torch.Tensor | torch.optim.Optimizer) for kind in owners):
         return "A hook is registered again and again. Register it once, or keep its handle and call remove()."
     if types.TracebackType in kinds:
-        return (
-            "A kept exception holds its traceback, and so every local of its frames. Keep str(error) instead."
-        )
+        return "A kept exception holds its traceback, and so every local of its frames. Keep str(error)."
     if LRU_CACHE in kinds:
-        return (
-            "functools' cache keeps every argument, self included, "
-            "and every result. Cache per instance, or set maxsize."
-        )
+        advice = "Cache per instance, or set maxsize."
+        return f"functools' cache keeps every argument, self included, and every result. {advice}"
     if any(is_keyed_by_id(thing, known) for thing in things):
-        return (
-            "This table is keyed by id(), which differs for each new object or view. "
-            "Remove entries after use, or key it weakly."
-        )
+        advice = "Remove entries after use, or key it weakly."
+        return f"This table is keyed by id(), which differs for each new object or view. {advice}"
     if any(map(is_node_type, kinds)):
         return DETACH
     if ".param_groups" in labels and any(issubclass(kind, torch.optim.Optimizer) for kind in kinds):
-        return (
-            "The optimizer keeps every parameter that it was given. Remove the group, or use a new optimizer."
-        )
+        return "The optimizer keeps every parameter it was given. Remove the group, or use a new optimizer."
     if hint := _slice_hint(things):
         return hint
     if any(map(is_array, things[:-1])):
-        return (
-            "An array from .numpy() shares its tensor's storage. "
-            "Drop the arrays when done, or keep only a summary."
-        )
+        return "An array from .numpy() shares its tensor's storage. Drop it when done, or keep a summary."
     if not count_grows and is_tensor(things[-1]):
         return "No tensors pile up, but this one keeps getting longer. Reset it, or cap its length."
     if is_tensor(things[-1]) and ".grad_fn" in dict(tensor_links(things[-1])):
-        return (
-            "Each of these tensors also keeps its autograd graph. "
-            "Keep tensor.item() instead, or a limited number of tensor.detach()."
-        )
-    if path.has_collection:
-        return (
-            "Nothing empties this collection. Clear it, "
-            "bound it with deque(maxlen=...), or keep only a summary."
-        )
-    return None
+        advice = "Keep tensor.item() instead, or a limited number of tensor.detach()."
+        return f"Each of these tensors also keeps its autograd graph. {advice}"
+    advice = "Clear it, bound it with deque(maxlen=...), or keep only a summary."
+    return f"Nothing empties this collection. {advice}" if path.has_collection else None
 
 
 def _slice_hint(things: list[Any]) -> str | None:
@@ -79,31 +62,22 @@ def _slice_hint(things: list[Any]) -> str | None:
         with torch._C.DisableTorchFunction():
             size = torch.Tensor.numel(view) * torch.Tensor.element_size(view)  # type: ignore[arg-type]
         if 2 * size <= storage.nbytes() and len(things) > 1:
-            return (
-                f"A slice of {format_bytes(size)} keeps its whole "
-                f"storage of {format_bytes(storage.nbytes())} "
-                "alive. Keep slice.clone() instead."
-            )
+            part, whole = format_bytes(size), format_bytes(storage.nbytes())
+            return f"A slice of {part} keeps its whole storage of {whole} alive. Keep slice.clone() instead."
     return None
 
 
 def hint_for_loop(loop: Path) -> str:
     if all(issubclass(type(thing), (type, tuple)) for thing in loop.things):
-        return (
-            "Every class refers to itself. Define this one once, outside the function, and pass it the data."
-        )
+        return "Every class refers to itself. Define it once, outside the function, and pass it the data."
     if ".grad" in loop.labels:
-        return (
-            "backward(create_graph=True) ties a leaf to its own gradient. "
-            "Use torch.autograd.grad(), or set .grad to None."
-        )
+        advice = "Use torch.autograd.grad(), or set .grad to None."
+        return f"backward(create_graph=True) ties a leaf to its own gradient. {advice}"
     for thing, label in zip(loop.things, loop.labels, strict=False):
         if issubclass(type(thing), torch.autograd.function.FunctionCtx):
             if label == "saved":
                 return "A custom Function saves a view of its own output. Save the output itself, or a clone."
             if label.startswith("."):
-                return (
-                    f"ctx{label} leads back to the Function's own output. "
-                    "Use ctx.save_for_backward(), or keep a detached tensor."
-                )
+                advice = "Use ctx.save_for_backward(), or keep a detached tensor."
+                return f"ctx{label} leads back to the Function's own output. {advice}"
     return "Break one link of the loop when the step ends, or make it a weakref."

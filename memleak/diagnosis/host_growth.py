@@ -6,16 +6,17 @@ import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable, Generator
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 import torch
 
-from memleak.analysis.growth import Suspect
+from memleak.analysis.growth import HEAPS, Suspect
 from memleak.devices.tensors import is_node_type
 from memleak.diagnosis.hints import DETACH
-from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation, take_steps
-from memleak.diagnosis.sites import Place, Places
+from memleak.diagnosis.investigation import PHASE_SECONDS, Collect, Investigation, take_steps
+from memleak.diagnosis.sites import Places
 from memleak.diagnosis.walk import Walk, find_roots
 from memleak.diagnosis.weights import BUFFERS, add_growing_holders, weigh
 from memleak.model.results import COUNTED_RESOURCES
@@ -33,26 +34,24 @@ _HINTS = {
     "process": "End and join the process. A DataLoader's workers live as long as its iterator.",
 }
 _NOT_PYTHON = "C or C++ alone: no Python name holds more than before"
+_Gains = Generator[None, bool, tuple[int, Counter[Stack]]]  # the steps taken, and what each stack gained
 
 
 def investigate_host(
-    suspect: Suspect, read: Callable[[], int], places: Places, workload: object, collect: Callable[[], None]
+    suspect: Suspect, read: Callable[[], int], places: Places, workload: object, collect: Collect
 ) -> Investigation:
     """`read` returns the counter that grows."""
-    evidence = Evidence()
-    is_heap = suspect.name in ("python", "native")
+    is_heap = suspect.name in HEAPS
     is_counted = suspect.rule.resource in COUNTED_RESOURCES
     wanted = int(min(128, max(16, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
     if suspect.name == "copied":  # a search for holders would copy every page that it read
         steps, gained = yield from _changes_by_line(2, read)
         least = 0.25 * suspect.trend.per_step * steps  # the diagnosis itself copies some pages
         gained = Counter({line: size for line, size in gained.items() if size > least})
-        return _with_sites(evidence, suspect, places, steps, gained)
-    before = weigh(workload)
-    if is_heap:
-        steps, gained = yield from _python_allocations(wanted, collect)
-    else:
-        steps, gained = yield from _changes_by_line(wanted, read)
+        return _with_sites(Evidence(), suspect, places, steps, gained)
+    evidence, before = Evidence(), weigh(workload)
+    tracing = _python_allocations(wanted, collect) if is_heap else _changes_by_line(wanted, read)
+    steps, gained = yield from tracing
     collect()
     least = 0.05 * suspect.trend.per_step * steps if is_heap else 0
     nodes, paths = add_growing_holders(evidence, before, workload, max(least, 16 * steps))
@@ -64,9 +63,8 @@ def investigate_host(
         evidence.hint = _HINTS[suspect.name]
     elif nodes > 0 and through_graph:
         evidence.resource, evidence.hint = "graph", DETACH
-        steps, gained = yield from _graph_lines(
-            min(wanted, 4 + 16 * steps // nodes), workload, suspect.trend.per_step
-        )
+        count = min(wanted, 4 + 16 * steps // nodes)
+        steps, gained = yield from _graph_lines(count, workload, suspect.trend.per_step)
     elif is_buffer:  # its line shows only if it happened to be enlarged in these steps
         evidence.resource, evidence.hint = "python", _HINTS["buffer"]
         gained = Counter({stack: size for stack, size in gained.items() if size >= 10 * least})
@@ -87,12 +85,7 @@ def _with_sites(
     largest = max(sizes.values(), default=0)
     # Lines that only take turns holding the newest temporary gain a little by chance.
     least = min(0.02 * largest, suspect.rule.allowance * steps)
-    kept: dict[Place, int] = {place: size for place, size in sizes.items() if size > max(0, least)}
-    evidence.sites, evidence.ignored_sites = (
-        places.sites(kept, ignored=False),
-        places.sites(kept, ignored=True),
-    )
-    evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
+    places.blame(evidence, {place: size for place, size in sizes.items() if size > max(0, least)}, steps)
     evidence.per_step = max(0, sum(sizes.values()) / max(1, steps) - evidence.ignored_per_step)
     return evidence
 
@@ -109,9 +102,7 @@ def _is_python(suspect: Suspect, traced_per_step: float) -> bool:
     return max(traced_per_step, suspect.python_per_step) >= 0.1 * suspect.trend.per_step
 
 
-def _python_allocations(
-    count: int, collect: Callable[[], None]
-) -> Generator[None, bool, tuple[int, Counter[Stack]]]:
+def _python_allocations(count: int, collect: Collect) -> _Gains:
     def live() -> Counter[Stack]:
         collect()
         sizes: Counter[Stack] = Counter()
@@ -147,24 +138,20 @@ class _LineMeter:
         self._budget = PHASE_SECONDS  # for the readings, since one step may run thousands of lines
 
     def resume(self) -> None:
-        frame: FrameType | None = sys._getframe()
         self._line = ()
-        while frame is not None:  # under `watch`, the script's own frames are already running
+        for frame, _ in walk_stack(sys._getframe()):  # under `watch`, the script's frames already run
             if is_user_file(frame.f_code.co_filename):
                 frame.f_trace = self._trace
                 self._line = self._line or stack_of(frame)[:1]
-            frame = frame.f_back
         self._last = self._read()
         sys.settrace(self._trace)
 
     def pause(self, previous: Any) -> None:
         sys.settrace(previous)
         self._settle()
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
+        for frame, _ in walk_stack(sys._getframe()):
             if frame.f_trace == self._trace:
                 frame.f_trace = previous
-            frame = frame.f_back
 
     def _settle(self) -> None:
         if self._budget > 0:
@@ -182,9 +169,7 @@ class _LineMeter:
         return self._trace
 
 
-def _changes_by_line(
-    count: int, read: Callable[[], int]
-) -> Generator[None, bool, tuple[int, Counter[Stack]]]:
+def _changes_by_line(count: int, read: Callable[[], int]) -> _Gains:
     meter, previous = _LineMeter(read), sys.gettrace()
     meter.resume()
     try:
@@ -194,9 +179,7 @@ def _changes_by_line(
     return steps, meter.changes
 
 
-def _graph_lines(
-    count: int, workload: object, per_step: float
-) -> Generator[None, bool, tuple[int, Counter[Stack]]]:
+def _graph_lines(count: int, workload: object, per_step: float) -> _Gains:
     """Anomaly mode notes on each new node where it was made. The bytes are shared out by node."""
     was_enabled, checked_nan = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
     torch.set_anomaly_enabled(True, check_nan=was_enabled and checked_nan)
@@ -213,7 +196,5 @@ def _graph_lines(
                 frames = filter(None, map(_FORMATTED_FRAME.search, reversed(lines)))
                 if stack := tuple((frame[1], int(frame[2]), frame[3]) for frame in frames):
                     nodes[stack] += 1
-    total = sum(nodes.values())
-    return steps, Counter(
-        {stack: round(per_step * steps * number / total) for stack, number in nodes.items()}
-    )
+    total, grown = nodes.total(), per_step * steps
+    return steps, Counter({stack: round(grown * number / total) for stack, number in nodes.items()})

@@ -1,7 +1,7 @@
 """A diagnosis in progress. It is a generator, since memleak may not own the loop that takes the steps."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 from memleak.recording.records import Evidence
 
@@ -10,6 +10,7 @@ PHASE_SECONDS = 5.0
 
 # An investigation yields whenever it needs the workload to take a step, and is sent whether one was taken.
 Investigation = Generator[None, bool, Evidence]
+Collect = Callable[[], None]  # runs the cycle collector
 
 
 def take_steps(count: int, seconds: float = PHASE_SECONDS) -> Generator[None, bool, int]:

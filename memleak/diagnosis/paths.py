@@ -1,5 +1,6 @@
 """Writes a chain of references in a user's terms: `meter.total -> grad_fn (512 chained nodes)`."""
 
+import contextlib
 import functools
 import gc
 import re
@@ -21,18 +22,8 @@ _COLLECTIONS: tuple[Any, ...] = (list, deque, set, frozenset, dict, tuple)
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 # Attributes that C code provides and that are safe to read.
-_BUILT_IN_SLOTS = (
-    "__traceback__",
-    "__context__",
-    "__cause__",
-    "args",
-    "__self__",
-    "__func__",
-    "_backward_hooks",
-    "tb_frame",
-    "tb_next",
-    "cell_contents",
-)
+_EXCEPTION_SLOTS = ("__traceback__", "__context__", "__cause__", "args", "tb_frame", "tb_next")
+_BUILT_IN_SLOTS = (*_EXCEPTION_SLOTS, "__self__", "__func__", "_backward_hooks", "cell_contents")
 _FEW = 16  # a dict or tuple of up to this many items is a record, so its key is worth naming
 _MAX_SEGMENTS = 10
 _REPEATED = re.compile(r"(\.\w+(?:\[\w+\])?|\[\w+\]| closure \w+)\1{2,}")
@@ -89,11 +80,9 @@ def _attribute_of(owner: Any, target: Any) -> str | None:
     for kind in type(owner).__mro__:
         for name, slot in list(vars(kind).items()):
             if type(slot) is types.MemberDescriptorType or (type(slot) in _SLOTS and name in _BUILT_IN_SLOTS):
-                try:
+                with contextlib.suppress(AttributeError, ValueError, RuntimeError):  # an empty slot
                     if slot.__get__(owner) is target:
                         return f".{name}"
-                except (AttributeError, ValueError, RuntimeError):  # an empty slot
-                    continue
     return None
 
 
@@ -144,8 +133,7 @@ def _capacity(thing: Any) -> tuple[int, int | None] | None:
     if type(thing) is LRU_CACHE:
         info = thing.cache_info()
         return info.currsize, info.maxsize
-    length = length_of(thing)
-    if length is None:
+    if (length := length_of(thing)) is None:
         return None
     return length, deque.maxlen.__get__(thing) if issubclass(type(thing), deque) else None
 
@@ -192,10 +180,9 @@ class PathWriter:
             else:
                 self._count(owner, segments, path)
                 segments.append(type_name(target))
-        if self._count(things[-1], segments, path) is None:
-            last = type_name(things[-1])
-            if segments[-1] not in (last, "saved tensors") and not is_node_type(type(things[-1])):
-                segments.append(last)
+        is_counted, last = self._count(things[-1], segments, path) is not None, type_name(things[-1])
+        if not (is_counted or segments[-1] in (last, "saved tensors") or is_node_type(type(things[-1]))):
+            segments.append(last)
         path.text = _joined(segments)
         return path
 
@@ -206,8 +193,7 @@ class PathWriter:
         return f"grad_fn ({nodes:,} chained nodes)" if nodes > 1 else "grad_fn"
 
     def _count(self, thing: Any, segments: list[str], path: Path) -> int | None:
-        capacity = _capacity(thing)
-        if capacity is None:
+        if (capacity := _capacity(thing)) is None:
             return None
         (items, most), path.has_collection = capacity, True
         if most is not None and items < most and path.bound is None:

@@ -1,5 +1,6 @@
 """Finds what keeps given blocks of tensor memory alive."""
 
+import contextlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
@@ -25,16 +26,12 @@ def addresses_of(thing: Any) -> list[int]:
     if is_tensor(thing):
         return [storage.data_ptr() for storage in storages_of(thing)]
     if type(thing) is torch.UntypedStorage:
-        try:
+        with contextlib.suppress(RuntimeError):  # the placeholder of a wrapper subclass
             return [thing.data_ptr()]
-        except RuntimeError:  # the placeholder of a wrapper subclass
-            return []
     return []
 
 
-def add_retainers(
-    evidence: Evidence, blocks: Sequence[Block], workload: object, *, count_grows: bool
-) -> None:
+def add_retainers(evidence: Evidence, blocks: list[Block], workload: object, *, count_grows: bool) -> None:
     """Fill in the retainers, the hint and any bound."""
     wanted = _sample(blocks)
     if not wanted:
@@ -62,15 +59,13 @@ def add_retainers(
         path = writer.write_from_root(visit)
         examples.setdefault(path.shape, path)
         sizes[path.shape] += wanted[address]
-    explained = [(size, examples[shape].text, examples[shape]) for shape, size in sizes.items()]
-    ranked: list[tuple[int, str, Path | None]] = list(explained)
-    unreached = {address: size for address, size in wanted.items() if address not in found}
-    orphan_hint = None
-    if sum(unreached.values()) > 0.1 * sum(wanted.values()):
-        text, orphan_hint = _explain_unreached(
-            {block.address for block in blocks} - set(found), walk, handles
-        )
-        ranked.append((sum(unreached.values()), text, None))
+    ranked: list[tuple[int, str, Path | None]]
+    ranked = [(size, examples[shape].text, examples[shape]) for shape, size in sizes.items()]
+    unreached, orphan_hint = sum(size for address, size in wanted.items() if address not in found), None
+    if unreached > 0.1 * sum(wanted.values()):
+        addresses = {block.address for block in blocks} - set(found)
+        text, orphan_hint = _explain_unreached(addresses, walk, handles)
+        ranked.append((unreached, text, None))
     ranked.sort(key=lambda entry: -entry[0])
     # The latest step's own results are alive too, and would only distract.
     ranked = [entry for entry in ranked if entry[0] >= 0.05 * ranked[0][0]][:MAX_RETAINERS]

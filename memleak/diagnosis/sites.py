@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from memleak.model.results import Site
 from memleak.model.stacks import BACKWARD, Frame, Stack, is_user_file, without_harness
+from memleak.recording.records import Evidence
 
 MAX_SITES = 20
 _STARTING_FOLDER = os.path.join(os.getcwd(), "")  # a workload may change folder
@@ -40,12 +41,10 @@ class Places:
             frames = without_harness(stack)
             real = [index for index, frame in enumerate(frames) if frame[0] != BACKWARD]
             depth = next((i for i in real if is_user_file(frames[i][0])), real[0] if real else None)
-            if depth is None:
-                place = Place(None, False)
-            else:
-                place = Place(
-                    frames[depth], any(_matches(pattern, frames, depth) for pattern in self._ignore)
-                )
+            place = Place(None, False)
+            if depth is not None:
+                is_ignored = any(_matches(pattern, frames, depth) for pattern in self._ignore)
+                place = Place(frames[depth], is_ignored)
                 self._via.setdefault(place, _describe_library_frame(frames[0]) if depth else "")
             self._places[stack] = place
         return self._places[stack]
@@ -69,12 +68,16 @@ class Places:
             if place.frame and size > 0 and ignored in (None, place.is_ignored) and len(sites) < MAX_SITES:
                 file, line, function = place.frame
                 source = linecache.getline(file, line).strip()[:200] if self._read_source else ""
-                sites.append(Site(_shown_path(file), line, size, function, source, self._via.get(place, "")))
+                shown = file.removeprefix(_STARTING_FOLDER)
+                sites.append(Site(shown, line, size, function, source, self._via.get(place, "")))
         return sites
 
-
-def _shown_path(file: str) -> str:
-    return file.removeprefix(_STARTING_FOLDER)
+    def blame(self, evidence: Evidence, sizes: Mapping[Place, int], steps: int) -> None:
+        """Fill in the sites, ignored or not, and their rates over `steps`."""
+        evidence.sites = self.sites(sizes, ignored=False)
+        evidence.ignored_sites = self.sites(sizes, ignored=True)
+        evidence.per_step = sum(site.bytes for site in evidence.sites) / max(1, steps)
+        evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
 
 
 def _describe_library_frame(frame: Frame) -> str:
@@ -94,10 +97,9 @@ def _matches(pattern: str, frames: Sequence[Frame], depth: int) -> bool:
     path = path.removeprefix("./").strip("/")
     spellings = {path, path if path.endswith(".py") else path.replace(".", "/")}
     globs = [f"*/{spelling}{ending}" for spelling in spellings for ending in ("", ".py", "/*")]
-    return any(
-        line in ("", str(number)) and any(fnmatch.fnmatch(f"/{file}", glob) for glob in globs)
-        for file, number, _ in (frames if line else frames[: depth + 1])
-    )
+    searched = frames if line else frames[: depth + 1]
+    files = (f"/{file}" for file, number, _ in searched if line in ("", str(number)))
+    return any(fnmatch.fnmatch(file, glob) for file in files for glob in globs)
 
 
 @dataclass(frozen=True)

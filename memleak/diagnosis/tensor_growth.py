@@ -2,11 +2,10 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable
 
 from memleak.devices.base import Meter, TensorProbe
 from memleak.diagnosis.hints import hint_for_loop
-from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation, take_steps
+from memleak.diagnosis.investigation import PHASE_SECONDS, Collect, Investigation, take_steps
 from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
 from memleak.diagnosis.sites import Census, Place, Places, growing_places, has_fallen, reference_census
 from memleak.diagnosis.walk import is_array
@@ -43,12 +42,7 @@ class SiteTracker:
 
 
 def investigate_growth(
-    tracker: SiteTracker,
-    step: int,
-    gap: float,
-    workload: object,
-    collect: Callable[[], None],
-    count_grows: bool,
+    tracker: SiteTracker, step: int, gap: float, workload: object, collect: Collect, count_grows: bool
 ) -> Investigation:
     """Most runs have traced enough by now. The others take a few steps more."""
     if len(tracker.censuses) < _ENOUGH_CENSUSES or not growing_places(tracker.censuses):
@@ -83,9 +77,7 @@ def investigate_growth(
     return evidence
 
 
-def investigate_cycle(
-    probe: TensorProbe, places: Places, gap: float, collect: Callable[[], None]
-) -> Investigation:
+def investigate_cycle(probe: TensorProbe, places: Places, gap: float, collect: Collect) -> Investigation:
     """Keep the garbage of a few steps, to look at its loops before it is freed."""
     evidence = Evidence()
     collect()
@@ -107,12 +99,7 @@ def investigate_cycle(
         freed = places.group(held - Counter(probe.bytes_by_stack()))
     finally:
         probe.stop_tracing()
-    evidence.sites, evidence.ignored_sites = (
-        places.sites(freed, ignored=False),
-        places.sites(freed, ignored=True),
-    )
-    evidence.per_step = sum(site.bytes for site in evidence.sites) / max(1, steps)
-    evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
+    places.blame(evidence, freed, steps)
     return evidence
 
 

@@ -62,11 +62,8 @@ def named_links(thing: Any) -> list[Root]:
         # Its globals are roots, and reading its __dict__ would create one.
         shared = (id(thing.__globals__), id(thing.__builtins__))
         tables = [part for part in gc.get_referents(thing) if type(part) is dict and id(part) not in shared]
-        return [
-            *((f" closure {name}", content) for name, content in closure_of(thing)),
-            (".__defaults__", thing.__defaults__),
-            *(("", table) for table in tables),
-        ]
+        closure = [(f" closure {name}", content) for name, content in closure_of(thing)]
+        return [*closure, (".__defaults__", thing.__defaults__), *(("", table) for table in tables)]
     if kind is types.FrameType:
         is_harness = is_harness_file(thing.f_code.co_filename)
         return [] if is_harness else [(f" local {name}", value) for name, value in locals_of(thing)]
@@ -126,10 +123,8 @@ def _own_roots(workload: object) -> list[Root]:
     elif type(workload) is types.MethodType:
         users.append(("self", workload.__self__))
     elif isinstance(workload, BaseException):  # its traceback holds the frames that were running
-        running = [frame for frame, _ in traceback.walk_tb(workload.__traceback__)]
-        users += [
-            name for frame in running if is_user_file(frame.f_code.co_filename) for name in locals_of(frame)
-        ]
+        for frame, _ in traceback.walk_tb(workload.__traceback__):
+            users += locals_of(frame) if is_user_file(frame.f_code.co_filename) else []
     generator = workload
     while type(generator) is types.GeneratorType and generator.gi_frame is not None:
         users += locals_of(generator.gi_frame)
@@ -141,12 +136,7 @@ def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
     """Return the user's names and the libraries' names: closure variables, locals and globals."""
     users, libraries = _own_roots(workload), list[Root]()
     for thread, innermost in sys._current_frames().items():
-        frame: types.FrameType | None = innermost
-        frames = []
-        while frame is not None:
-            frames.append(frame)
-            frame = frame.f_back
-        for frame in reversed(frames):
+        for frame, _ in reversed(list(traceback.walk_stack(innermost))):
             code = frame.f_code
             if not is_harness_file(code.co_filename):
                 where = "" if thread == threading.get_ident() else " on another thread"
@@ -171,11 +161,9 @@ class Visit:
     name: str = ""  # of a root
 
     def path(self) -> list["Visit"]:
-        path: list[Visit] = []
-        visit: Visit | None = self
-        while visit is not None:
-            path.append(visit)
-            visit = visit.parent
+        path = [self]
+        while (parent := path[-1].parent) is not None:
+            path.append(parent)
         return path[::-1]
 
 
@@ -195,15 +183,12 @@ class Walk:
 
         def reach(thing: Any, parent: Visit | None, name: str = "") -> None:
             kind = type(thing)
+            is_module = issubclass(kind, types.ModuleType) or id(thing) in self._namespaces
             if issubclass(kind, type):
                 file = _file_of_class(thing)
                 if is_harness_file(file) or not (into_libraries or is_user_file(file)):
                     return
-            elif (
-                issubclass(kind, types.ModuleType)
-                or id(thing) in self._namespaces
-                or is_harness_file(_file_of_type(kind))
-            ):
+            elif is_module or is_harness_file(_file_of_type(kind)):
                 return
             visit = visits[id(thing)] = Visit(thing, parent, name)
             queue.append(visit)

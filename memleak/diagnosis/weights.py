@@ -71,9 +71,8 @@ def _weigh(workload: object) -> tuple[Walk, Weights]:
 
 def weigh(workload: object) -> Weights:
     weights = _weigh(workload)[1]
-    return Weights(
-        {key: size for key, size in weights.below.items() if size >= _WORTH_REMEMBERING}, weights.nodes
-    )
+    large = {key: size for key, size in weights.below.items() if size >= _WORTH_REMEMBERING}
+    return Weights(large, weights.nodes)
 
 
 def add_growing_holders(
@@ -101,14 +100,11 @@ def add_growing_holders(
         return visit
 
     # Leaked threads each bring a stack of library frames, which says nothing about who started them.
-    named = (
-        root for root in children[id(None)] if not root.name.startswith(("_bootstrap", "run()", "wait()"))
-    )
-    roots = sorted(named, key=gain, reverse=True)[:3]
-    writer, paths = PathWriter(), []
-    for root in roots:
-        if gain(root) >= max(least, 0.2 * gain(roots[0])):
-            paths.append(writer.write_from_root(descend(root)))
+    threads = ("_bootstrap", "run()", "wait()")
+    named = (root for root in children[id(None)] if not root.name.startswith(threads))
+    roots, writer = sorted(named, key=gain, reverse=True)[:3], PathWriter()
+    growing = (root for root in roots if gain(root) >= max(least, 0.2 * gain(roots[0])))
+    paths = [writer.write_from_root(descend(root)) for root in growing]
     evidence.retainers = list(dict.fromkeys(path.text for path in paths))
     evidence.is_named = bool(paths)
     if paths:

@@ -11,9 +11,7 @@ from memleak.devices.cuda import pinned_bytes
 from memleak.probes.collector import Collector
 from memleak.probes.heap import native_heap_reader, python_heap_reader
 
-_SHARED_MAPPING = re.compile(
-    rb"^(\w+)-(\w+) ...s \S+ \S+ \S+ +/(dev/shm/|dev/zero|memfd:|SYSV)", re.MULTILINE
-)
+_SHARED_MAPPING = re.compile(rb"(?m)^(\w+)-(\w+) ...s \S+ \S+ \S+ +/(dev/shm/|dev/zero|memfd:|SYSV)")
 _MEMORY_TOTALS = Path("/proc/self/smaps_rollup")
 _RESIDENT_SHARED = re.compile(rb"RssShmem:\s*(\d+)")
 

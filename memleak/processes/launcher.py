@@ -15,13 +15,10 @@ from memleak.processes.fork_server import FORWARDED, Order, Task
 _POLL_SECONDS = 0.1
 _OUTPUT_TAIL = 4000
 # Finds memleak wherever it lies. The working folder leaves the path, or a user's random.py would be imported.
-IMPORT_MEMLEAK = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import memleak; sys.path.pop()"
-)
-_BOOT = (
-    f"import sys; sys.path[:] = filter(None, sys.path); {IMPORT_MEMLEAK}; "
-    "from memleak.processes.fork_server import main; main(*sys.argv[1:])"
-)
+_ROOT = str(Path(__file__).parents[2])
+IMPORT_MEMLEAK = f"import sys; sys.path.append({_ROOT!r}); import memleak; sys.path.pop()"
+_SERVE = "from memleak.processes.fork_server import main; main(*sys.argv[1:])"
+_BOOT = f"import sys; sys.path[:] = filter(None, sys.path); {IMPORT_MEMLEAK}; {_SERVE}"
 
 
 class Signals(contextlib.ExitStack):
@@ -35,9 +32,7 @@ class Signals(contextlib.ExitStack):
         self.callback(os.close, writer)
         self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
         for number in (*FORWARDED, *waking):
-            if (
-                number in waking or signal.getsignal(number) != signal.SIG_IGN
-            ):  # as nohup leaves it for the job
+            if number in waking or signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stays
                 self.callback(signal.signal, number, signal.signal(number, self._note))
 
     def _note(self, number: int, _: object) -> None:
@@ -48,9 +43,7 @@ class Signals(contextlib.ExitStack):
 class Launcher:
     """Starts a fork server, has it start tasks, and learns how they end."""
 
-    def __init__(
-        self, signals: Signals, scratch: Path, preload: str, seed: int, *, stdout: int | None
-    ) -> None:
+    def __init__(self, signals: Signals, scratch: Path, preload: str, seed: int, stdout: int | None) -> None:
         """With a function to `preload`, tasks are isolated, and their output is kept and copied to `stdout`.
 
         Without, they share this process's terminal, streams and signals, and `stdout` may replace theirs.
@@ -79,9 +72,8 @@ class Launcher:
         else:
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             flags += ["-u"] * getattr(sys.__stdout__, "write_through", False)
-            self._server = subprocess.Popen(
-                [sys.executable, *flags, *arguments], stdout=stdout, close_fds=False
-            )
+            command = [sys.executable, *flags, *arguments]
+            self._server = subprocess.Popen(command, stdout=stdout, close_fds=False)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
 

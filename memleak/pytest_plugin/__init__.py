@@ -8,9 +8,8 @@ import pytest
 MARKERS = {
     "memleak": "memleak(steps=, device=, limits=, warmup=, max_time=, tolerate=, ignore=): "
     "repeat the test body, and fail if it leaks",
-    "memleak_peak": (
-        "memleak_peak(limit, device=): run the test body once, and fail if tensors peak above the limit"
-    ),
+    "memleak_peak": "memleak_peak(limit, device=): "
+    "run the test body once, and fail if tensors peak above the limit",
     "memleak_checkpoint": "memleak_checkpoint(max_waste_share=, max_waste_bytes=, limits=): "
     "fail if a checkpoint left in tmp_path is bloated",
 }
@@ -46,10 +45,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Start the emulated GPU, before a conftest.py imports torch."""
     given = vars(early_config.known_args_namespace)
-    flags = {
-        name: given.get(f"memleak_{name}") or early_config.getini(f"memleak_{name}") or None
-        for name in ("gpu", "gpus", "values", "device")
-    }
+    names = {name: f"memleak_{name}" for name in ("gpu", "gpus", "values", "device")}
+    flags = {name: given.get(key) or early_config.getini(key) or None for name, key in names.items()}
     folders = (early_config.rootpath, *early_config.rootpath.parents)
     project = next((path for folder in folders if (path := folder / "pyproject.toml").is_file()), None)
     text = project.read_bytes().replace(b"\0", b"") if project else b""  # it may be UTF-16
@@ -113,11 +110,8 @@ class _Plugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if (
-            self._is_asked_for
-            and not hasattr(self._config, "workerinput")
-            and not self._config.option.collectonly
-        ):
+        is_worker = hasattr(self._config, "workerinput")
+        if self._is_asked_for and not is_worker and not self._config.option.collectonly:
             from memleak.pytest_plugin.summary import write_files
 
             write_files(session, self._reported)
@@ -131,11 +125,8 @@ class _Plugin:
 
 def is_measured(item: pytest.Item) -> bool:
     has_fixture = "memleak_probe" in getattr(item, "fixturenames", ())
-    return (
-        has_fixture
-        or any(mark.name in MARKERS for mark in item.iter_markers())
-        or bool(option(item.config, "all"))
-    )
+    is_marked = any(mark.name in MARKERS for mark in item.iter_markers())
+    return has_fixture or is_marked or bool(option(item.config, "all"))
 
 
 @pytest.fixture

@@ -68,10 +68,9 @@ class Rewinder:
 
     def _mute_subtests(self) -> None:
         """The first run has reported them. In later runs a failure simply raises."""
-        owners = (
-            [(self._item.instance, "subTest")] if isinstance(self._item.instance, unittest.TestCase) else []
-        )
-        owners += [(self._item.funcargs["subtests"], "test")] if "subtests" in self._item.funcargs else []  # type: ignore[list-item]
+        test, fixtures = self._item.instance, self._item.funcargs
+        owners: list[tuple[object, str]] = [(test, "subTest")] if isinstance(test, unittest.TestCase) else []
+        owners += [(fixtures["subtests"], "test")] if "subtests" in fixtures else []
         for owner, name in owners:
             self._patches.setattr(owner, name, lambda *args, **kwargs: contextlib.nullcontext())
 

@@ -15,7 +15,7 @@ from memleak.model.errors import UsageError
 from memleak.model.results import UNDECIDED, Result, decide
 from memleak.pytest_plugin import RESULTS
 from memleak.pytest_plugin.fixture import Probe
-from memleak.pytest_plugin.markers import MarkerOptions, read_markers
+from memleak.pytest_plugin.markers import read_markers
 from memleak.pytest_plugin.measured_test import MeasuredTest
 from memleak.pytest_plugin.suite import suite_of
 from memleak.render.text import describe
@@ -38,7 +38,7 @@ def measured_call(item: pytest.Item) -> Iterator[None]:
     try:
         with pytest.MonkeyPatch.context() as patches:
             if test and isinstance(item, pytest.Function):
-                _intercept(item, test, options, patches)
+                _intercept(item, test, patches)
             yield
         # unittest keeps a failure or a skip to itself until the report is made.
         if is_marked and not getattr(item, "_excinfo", None):
@@ -78,11 +78,9 @@ def _attach(item: pytest.Item, results: list[Result]) -> None:
             benchmark.extra_info |= {prefix + name: value for name, value in figures.items()}  # type: ignore[union-attr]
 
 
-def _intercept(
-    item: pytest.Function, test: MeasuredTest, options: MarkerOptions, patches: pytest.MonkeyPatch
-) -> None:
+def _intercept(item: pytest.Function, test: MeasuredTest, patches: pytest.MonkeyPatch) -> None:
     benchmark = item.funcargs.get("benchmark")
-    if hasattr(benchmark, "pedantic") and (options.repeats or options.peak_limit is not None):
+    if hasattr(benchmark, "pedantic") and (test.options.repeats or test.options.peak_limit is not None):
         _intercept_benchmark(benchmark, test)
         return
     is_async = inspect.iscoroutinefunction(item.obj)
@@ -143,21 +141,15 @@ def _intercept_benchmark(benchmark: Any, test: MeasuredTest) -> None:
             return super().__call__(function, *args, **kwargs)
 
         def pedantic(
-            self,
-            target: Any,
-            args: Any = (),
-            kwargs: Any = None,
-            setup: Any = None,
-            *rest: Any,
-            **options: Any,
+            self, target: Any, args: Any = (), kwargs: Any = None, setup: Any = None, *rest: Any, **more: Any
         ) -> Any:
             def one_round() -> None:
                 round_args, round_kwargs = (setup and setup()) or (args, kwargs or {})
                 target(*round_args, **round_kwargs)
-                if teardown := options.get("teardown"):
+                if teardown := more.get("teardown"):
                     teardown(*round_args, **round_kwargs)
 
             _measured(one_round, test)()
-            return super().pedantic(target, args, kwargs, setup, *rest, **options)
+            return super().pedantic(target, args, kwargs, setup, *rest, **more)
 
     benchmark.__class__ = Measured

@@ -32,10 +32,8 @@ class MarkerOptions:
 def _marks_by_level(item: pytest.Item) -> list[list[pytest.Mark]]:
     """Return the marks of the module, the class, the function and the parameter, in that order."""
     of_parameter = list(getattr(getattr(item, "callspec", None), "marks", ()))
-    levels = [
-        [m for m in node.own_markers if not any(m is other for other in of_parameter)]
-        for node in item.listchain()
-    ]
+    taken = set(map(id, of_parameter))
+    levels = [[mark for mark in node.own_markers if id(mark) not in taken] for node in item.listchain()]
     return [[mark for mark in level if mark.name in _ARGUMENTS] for level in [*levels, of_parameter]]
 
 
@@ -67,11 +65,7 @@ def read_markers(item: pytest.Item, settings: Settings) -> MarkerOptions:
             options.repeats |= mark.name == "memleak"
             options.inspects_checkpoints |= mark.name == "memleak_checkpoint"
         options.peak_limit = min(peaks, default=options.peak_limit)
-    # A test with the fixture does its own measuring.
-    if (
-        option(item.config, "all")
-        and not options.repeats
-        and "memleak_probe" not in getattr(item, "fixturenames", ())
-    ):
+    measures_itself = "memleak_probe" in getattr(item, "fixturenames", ())
+    if option(item.config, "all") and not options.repeats and not measures_itself:
         options.repeats = options.is_suite_wide = True
     return options

@@ -1,8 +1,8 @@
 """Measures one test body, or one benchmarked function, as its markers ask."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -40,7 +40,7 @@ class MeasuredTest:
     """Sync and async bodies alike run as `for attempt in test.attempts(body): with attempt: ...`."""
 
     def __init__(self, item: pytest.Function, options: MarkerOptions) -> None:
-        self._item, self._options = item, options
+        self._item, self.options = item, options
         self._comparison = suite_of(item.config).comparison
         self._device = registry.resolve(options.settings.device)
         self._settings = options.settings.updated(threads=torch.get_num_threads())
@@ -56,7 +56,7 @@ class MeasuredTest:
     @property
     def _folder(self) -> Path | None:
         folder = self._item.funcargs.get("tmp_path") or self._item.funcargs.get("tmpdir")
-        return Path(str(folder)) if folder and self._options.inspects_checkpoints else None
+        return Path(str(folder)) if folder and self.options.inspects_checkpoints else None
 
     @contextlib.contextmanager
     def attempts(self, body: object) -> Iterator[Iterator[_Attempt]]:
@@ -65,12 +65,12 @@ class MeasuredTest:
             if self._settings.threads != torch.get_num_threads():
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self._settings.threads)
-            if not self._options.repeats:
+            if not self.options.repeats:
                 yield iter([self._first_run()])
                 return
             rewinder = stack.enter_context(contextlib.closing(Rewinder(self._item)))
             plan = Plan(self._item.nodeid, self._settings, "The test", checkpoints=self._folder)
-            plan = dataclasses.replace(plan, explains_peaks=bool(self._comparison))
+            plan = replace(plan, explains_peaks=bool(self._comparison))
             yield self._repeat(stack.enter_context(Session.unsupervised(plan, self._device)), body, rewinder)
 
     def _repeat(self, session: Session, body: object, rewinder: Rewinder) -> Iterator[_Attempt]:
@@ -87,7 +87,7 @@ class MeasuredTest:
     @contextlib.contextmanager
     def _first_run(self) -> Iterator[None]:
         __tracebackhide__ = True
-        if self._options.peak_limit is None:
+        if self.options.peak_limit is None:
             yield
             return
         tracer = PeakTracer(self._device, is_auto=self._settings.device == "auto")
@@ -95,10 +95,9 @@ class MeasuredTest:
             yield
         result = result_of_usage(self._item.nodeid, usage)
         self._peak_sites = {metric: tracer.sites(metric, result.device) for metric in PEAK_METRICS}
-        for finding in limit_findings(
-            result.metrics, {"peak_bytes": self._options.peak_limit}, result.device
-        ):
-            result.findings.append(dataclasses.replace(finding, sites=self._peak_sites["peak_bytes"]))
+        limits = {"peak_bytes": self.options.peak_limit}
+        for finding in limit_findings(result.metrics, limits, result.device):
+            result.findings.append(replace(finding, sites=self._peak_sites["peak_bytes"]))
         self._once = result
 
     @contextlib.contextmanager
@@ -118,32 +117,26 @@ class MeasuredTest:
     def result(self) -> Result:
         """Return one result for all the markers of the test."""
         parts = [part for part in (self._once, self._repeated) if part]
-        draft = dataclasses.replace(
-            parts[-1] if parts else Result(self._item.nodeid, UNDECIDED),
-            metrics={name: value for part in parts for name, value in part.metrics.items()},
-            findings=[finding for part in parts for finding in part.findings],
-            notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
-        )
+        last = parts[-1] if parts else Result(self._item.nodeid, UNDECIDED)
+        metrics = {name: value for part in parts for name, value in part.metrics.items()}
+        findings = [finding for part in parts for finding in part.findings]
+        notes = list(dict.fromkeys(note for part in parts for note in part.notes))
+        draft = replace(last, metrics=metrics, findings=findings, notes=notes)
         doubts = [part.reason for part in parts if part.reason]
         if self._folder and "file_bytes" not in draft.metrics:
             draft, unread = with_saved_checkpoints(draft, self._folder, self._settings)
-            is_found = unread or "file_bytes" in draft.metrics
-            doubts += (
-                unread if is_found else ["The test left no checkpoint in tmp_path, so nothing was inspected."]
-            )
-        elif self._options.inspects_checkpoints and not self._folder:
+            doubts += unread
+            if not unread and "file_bytes" not in draft.metrics:
+                doubts.append("The test left no checkpoint in tmp_path, so nothing was inspected.")
+        elif self.options.inspects_checkpoints and not self._folder:
             doubts.append("memleak_checkpoint inspects tmp_path, but the test does not use that fixture.")
-        if not self._options.repeats:
-            draft.findings.extend(
-                limit_findings(draft.metrics, self._settings.limits, draft.device or self._device)
-            )
-        result = require_measured(
-            [with_card(decide(draft, doubt=" ".join(doubts)))], self._options.own_limits
-        )[0]
+        if not self.options.repeats:
+            device = draft.device or self._device
+            draft.findings.extend(limit_findings(draft.metrics, self._settings.limits, device))
+        result = with_card(decide(draft, doubt=" ".join(doubts)))
+        (result,) = require_measured([result], self.options.own_limits)
         if self._comparison:
             result = self._comparison.apply(result, result.name)
         sites = self._peak_sites
-        findings = [
-            dataclasses.replace(f, sites=f.sites or sites.get(f.metric or "", [])) for f in result.findings
-        ]
-        return dataclasses.replace(result, findings=findings)
+        findings = [replace(f, sites=f.sites or sites.get(f.metric or "", [])) for f in result.findings]
+        return replace(result, findings=findings)

@@ -30,9 +30,8 @@ class Suite:
         from memleak.devices import registry
 
         # Under `auto`, a test that leaves the GPU alone is judged on the CPU.
-        return entries.get(kind_of(registry.resolve(device))) or (
-            entries.get("cpu") if device == "auto" else None
-        )
+        fallback = entries.get("cpu") if device == "auto" else None
+        return entries.get(kind_of(registry.resolve(device))) or fallback
 
 
 _SUITE = pytest.StashKey[Suite]()
@@ -65,7 +64,6 @@ def _read(config: pytest.Config) -> Suite:
     elif path:
         command = shlex.join(["pytest", *config.invocation_params.args, "--memleak-update"])
         across = bool(option(config, "compare_emulated")) or settings.compare_emulated
-        comparison = Comparison(
-            load_baseline(path, command), settings.tolerance, torch_version(), command, across
-        )
+        baseline = load_baseline(path, command)
+        comparison = Comparison(baseline, settings.tolerance, torch_version(), command, across)
     return Suite(settings, path, comparison, reports)

@@ -27,10 +27,8 @@ def write_files(session: pytest.Session, reported: dict[str, list[Any]]) -> None
         write_reports(report, suite.reports)
         if suite.baseline and not suite.comparison:
             passed = (result for result in report.results if result.ok)
-            update_baseline(
-                suite.baseline,
-                {(r.name, kind_of_result(r)): entry_of(r, None, torch_version()) for r in passed},
-            )
+            entries = {(r.name, kind_of_result(r)): entry_of(r, None, torch_version()) for r in passed}
+            update_baseline(suite.baseline, entries)
     except UsageError as error:
         sys.stderr.write(f"\nmemleak: {error}\n")
         session.exitstatus = pytest.ExitCode.USAGE_ERROR

@@ -211,9 +211,8 @@ def read_capture(path: Path) -> Recording:
                 recording = Recording(_decode(Document, cells[cells[_DOCUMENT] :]), cells)
                 if all(len(one.steps) == len(one.values) for one in recording.series):
                     return recording
-            problem = (
-                "is from a newer memleak" if cells[1] > SCHEMA and cells[0] == _SIGNATURE else "is damaged"
-            )
+            is_newer = cells[1] > SCHEMA and cells[0] == _SIGNATURE
+            problem = "is from a newer memleak" if is_newer else "is damaged"
         except OSError as error:
             problem = f"cannot be read: {error.strerror}"
         except (ValueError, TypeError, IndexError):

@@ -1,23 +1,20 @@
 """Runs workloads against a baseline, or to record one."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from memleak.analysis.baselines import Comparison, Entry, entry_of, key_of, kind_of_result, update_baseline
 from memleak.emulator.launch import emulated_card
 from memleak.model.environment import torch_version
-from memleak.model.results import PEAK_METRICS, Result
-from memleak.runner.suite import Workload, run_workload
+from memleak.model.results import PEAK_METRICS, Finding, Result
+from memleak.runner.suite import Flags, Found, Workload, run_workload
 from memleak.supervisor.supervisor import Supervisor
 
 _NOT_RECORDED = "It was not recorded in the baseline."
 
 
-def record(
-    supervisor: Supervisor, workloads: Sequence[Workload | Result], path: Path
-) -> tuple[list[Result], int]:
+def record(supervisor: Supervisor, workloads: Sequence[Found], path: Path) -> tuple[list[Result], int]:
     """Return the results, and how many were written: those ok on every rank, so no leak becomes the norm."""
     entries: dict[tuple[str, str], Entry] = {}
     results = []
@@ -29,44 +26,32 @@ def record(
                 entries[key_of(workload.key, result.rank), kind_of_result(result)] = entry
             results += ranks
         else:
-            results += [dataclasses.replace(result, notes=[*result.notes, _NOT_RECORDED]) for result in ranks]
+            results += [replace(result, notes=[*result.notes, _NOT_RECORDED]) for result in ranks]
     if entries:
         update_baseline(path, entries)
     return results, len(entries)
 
 
-def compare(
-    supervisor: Supervisor, workload: Workload | Result, comparison: Comparison, flags: Mapping[str, Any]
-) -> list[Result]:
+def compare(supervisor: Supervisor, workload: Found, comparison: Comparison, flags: Flags) -> list[Result]:
     if isinstance(workload, Result):
         return [workload]
     first_rank = None if workload.settings.ranks is None else 0
-    recorded = {
-        kind: {name: getattr(entry, name) for name in ("steps", "warmup", "threads") if flags[name] is None}
-        for kind, entry in comparison.entries_for(key_of(workload.key, first_rank), emulated_card()).items()
-    }
-    results = [
-        comparison.apply(result, key_of(workload.key, result.rank), workload.settings.ranks)
-        for result in run_workload(supervisor, workload, by_device=recorded)
-    ]
-    risen = {
-        f.metric for r in results for f in r.findings if f.kind == "regression" and f.metric in PEAK_METRICS
-    }
+    entries = comparison.entries_for(key_of(workload.key, first_rank), emulated_card())
+    unset = [name for name in ("steps", "warmup", "threads") if flags[name] is None]
+    recorded = {kind: {name: getattr(entry, name) for name in unset} for kind, entry in entries.items()}
+    results = run_workload(supervisor, workload, by_device=recorded)
+    results = [comparison.apply(r, key_of(workload.key, r.rank), workload.settings.ranks) for r in results]
+    regressed = {f.metric for result in results for f in result.findings if f.kind == "regression"}
+    risen = regressed.intersection(PEAK_METRICS)
     if not risen:
         return results
     # Tracing has a cost, so it is left to a second run. A limit of zero makes that one name the lines.
-    settings = dataclasses.replace(workload.settings, limits=dict.fromkeys(filter(None, risen), 0))
-    traced = run_workload(supervisor, dataclasses.replace(workload, settings=settings), by_device=recorded)
+    settings = replace(workload.settings, limits=dict.fromkeys(filter(None, risen), 0))
+    traced = run_workload(supervisor, replace(workload, settings=settings), by_device=recorded)
     sites = {(result.rank, finding.metric): finding.sites for result in traced for finding in result.findings}
-    return [
-        dataclasses.replace(
-            result,
-            findings=[
-                dataclasses.replace(f, sites=sites.get((result.rank, f.metric), []))
-                if f.kind == "regression"
-                else f
-                for f in result.findings
-            ],
-        )
-        for result in results
-    ]
+
+    def with_sites(finding: Finding, rank: int | None) -> Finding:
+        is_regression = finding.kind == "regression"
+        return replace(finding, sites=sites.get((rank, finding.metric), [])) if is_regression else finding
+
+    return [replace(one, findings=[with_sites(f, one.rank) for f in one.findings]) for one in results]

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -31,14 +32,11 @@ def _import_module(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name and f"{name}.".startswith(f"{error.name}."):
-            import pkgutil
-
             parent = error.name.rpartition(".")[0]
             folders = getattr(sys.modules.get(parent), "__path__", [])
             siblings = [f"{parent}.{found.name}" for found in pkgutil.iter_modules(folders)]
-            raise UsageError(
-                f"Unknown target {name!r}: there is no such module. {suggest(name, siblings)}"
-            ) from None
+            advice = suggest(name, siblings)
+            raise UsageError(f"Unknown target {name!r}: there is no such module. {advice}") from None
         raise
 
 
@@ -63,11 +61,8 @@ def _import_file(path: Path) -> ModuleType:
 
 def select(module: ModuleType, source: Source) -> dict[str, Mark]:
     """Return the workloads that the source stands for, by name."""
-    own = {
-        name: value
-        for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__
-    }
+    functions = {name: value for name, value in vars(module).items() if inspect.isfunction(value)}
+    own = {name: value for name, value in functions.items() if value.__module__ == module.__name__}
     if source.function is not None:
         function = vars(module).get(source.function)
         if not callable(function):
@@ -102,16 +97,12 @@ def unmet_requirement(requirements: list[str]) -> str | None:
 
 def arguments_for(function: Callable[..., Any], name: str, offered: dict[str, Any]) -> dict[str, Any]:
     arguments = {}
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.name in offered:
-            arguments[parameter.name] = offered[parameter.name]
-        elif parameter.default is parameter.empty and parameter.kind not in (
-            parameter.VAR_POSITIONAL,
-            parameter.VAR_KEYWORD,
-        ):
-            raise UsageError(
-                f"{name} takes {parameter.name!r}, but a workload is given only device and tmp_path."
-            )
+    for key, parameter in inspect.signature(function).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if key in offered:
+            arguments[key] = offered[key]
+        elif parameter.default is parameter.empty and not is_variadic:
+            raise UsageError(f"{name} takes {key!r}, but a workload is given only device and tmp_path.")
     return arguments
 
 
@@ -120,7 +111,5 @@ def require_steps(workload: object, name: str) -> Callable[[], Any] | Iterator[A
         return workload
     if inspect.iscoroutine(workload):
         workload.close()
-    raise UsageError(
-        f"{name} neither yields nor returns a step callable (it returned {type(workload).__name__}). "
-        "Add `yield` at the end of each step."
-    )
+    problem = f"{name} neither yields nor returns a step callable (it returned {type(workload).__name__})."
+    raise UsageError(f"{problem} Add `yield` at the end of each step.")

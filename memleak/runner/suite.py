@@ -4,7 +4,7 @@ import os
 import pickle
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from memleak.model.results import Result
 from memleak.processes.fork_server import Task
 from memleak.processes.ranks import rank_environments
 from memleak.recording.records import Plan
-from memleak.runner.targets import Job, Source, is_plainly_unmarked, sources_of
+from memleak.runner.targets import ByDevice, Job, Source, is_plainly_unmarked, sources_of
 from memleak.settings import Settings, find_project
 from memleak.supervisor.supervisor import Supervisor
 from memleak.workload import Mark
@@ -47,15 +47,19 @@ class Workload:
         return f"{path}:{self.function}"
 
 
+Flags = Mapping[str, Any]
+Found = Workload | Result  # the latter, of a failed import
+
+
 def find_workloads(
-    supervisor: Supervisor, targets: Sequence[str], configured: Settings, flags: Mapping[str, Any]
-) -> list[Workload | Result]:
+    supervisor: Supervisor, targets: Sequence[str], configured: Settings, flags: Flags
+) -> list[Found]:
     """Flags win over a scenario's mark, and that over the configuration. A failed import gives its Result."""
     settings = configured.updated(**flags)
     by_target = {target: sources_of(target) for target in targets}
-    found: dict[str, Workload | Result] = {}
+    found: dict[str, Found] = {}
     for target, sources in by_target.items():
-        selected: list[Workload | Result] = []
+        selected: list[Found] = []
         for source in sources:
             answer = _list(supervisor, source, settings)
             if supervisor.was_interrupted:
@@ -66,18 +70,12 @@ def find_workloads(
                 selected.append(answer)
                 continue
             for function, mark in answer.items():
-                marked = configured.updated(
-                    steps=mark.steps,
-                    ranks=mark.ranks,
-                    limits=mark.limits,
-                    tolerate=mark.tolerate,
-                    ignore=mark.ignore,
-                )
+                marked = configured.updated(steps=mark.steps, ranks=mark.ranks, limits=mark.limits)
+                marked = marked.updated(tolerate=mark.tolerate, ignore=mark.ignore)
                 selected.append(Workload(source, function, mark, marked.updated(**flags), [*flags["limits"]]))
         if not selected:
-            raise UsageError(
-                f"No function in {target} is marked with @memleak.scenario. Name one as FILE.py:FUNCTION."
-            )
+            advice = "Name one as FILE.py:FUNCTION."
+            raise UsageError(f"No function in {target} is marked with @memleak.scenario. {advice}")
         found |= {item.name: item for item in selected}
     return list(found.values())
 
@@ -105,27 +103,17 @@ def _run(supervisor: Supervisor, plan: Plan, job: Job) -> list[Result]:
 
 
 def run_workload(
-    supervisor: Supervisor,
-    workload: Workload | Result,
-    *,
-    by_device: Mapping[str, Mapping[str, Any]] | None = None,
-    snapshot: Path | None = None,
+    supervisor: Supervisor, found: Found, *, by_device: ByDevice | None = None, snapshot: Path | None = None
 ) -> list[Result]:
     """Return one result for each rank."""
-    if isinstance(workload, Result):
-        return [workload]
+    if isinstance(found, Result):
+        return [found]
     if supervisor.was_interrupted:
         reason = "It did not run, because memleak was interrupted."
-        return [with_card(Result(workload.name, "error", reason=reason))]
-    source, mark = workload.source, workload.mark
-    plan = Plan(
-        workload.name,
-        workload.settings,
-        snapshot=snapshot,
-        expected=[] if source.function else mark.expect,
-        own_limits=[*mark.limits],
-        shared_limits=workload.flagged_limits,
-    )
-    return _run(
-        supervisor, plan, Job(supervisor.new_scratch(), source, workload.function, mark, by_device or {})
-    )
+        return [with_card(Result(found.name, "error", reason=reason))]
+    source, mark = found.source, found.mark
+    expected = [] if source.function else mark.expect
+    plan = Plan(found.name, found.settings, snapshot=snapshot, expected=expected)
+    plan = replace(plan, own_limits=[*mark.limits], shared_limits=found.flagged_limits)
+    job = Job(supervisor.new_scratch(), source, found.function, mark, by_device or {})
+    return _run(supervisor, plan, job)

@@ -13,6 +13,8 @@ from memleak.model.errors import UsageError, suggest
 from memleak.workload import Mark
 
 _SCENARIOS = "memleak.scenarios"
+# Further settings by kind of device, since only the worker finds out what `auto` means.
+ByDevice = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,7 @@ class Job:
     source: Source
     function: str | None = None
     mark: Mark = field(default_factory=Mark)
-    # Further settings by kind of device, since only the worker finds out what `auto` means.
-    by_device: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    by_device: ByDevice = field(default_factory=dict)
 
 
 def built_ins() -> dict[str, Path]:
@@ -98,18 +99,15 @@ def _is_importable(module: str) -> bool:
 
 def _in_folder(folder: Path, function: str | None) -> list[Source]:
     """Importing a script runs it, so only files that can hold what is asked for are taken."""
-    sign = re.compile(
-        rf"^def {re.escape(function)}\b".encode() if function else rb"\bscenario\b", re.MULTILINE
-    )
+    pattern = rf"^def {re.escape(function)}\b".encode() if function else rb"\bscenario\b"
     sources = []
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(f for f in folders if f[0] != "." and not Path(parent, f, "pyvenv.cfg").exists())
         for file in (Path(parent, name) for name in sorted(names) if name.endswith(".py")):
             text = file.read_bytes() if file.is_file() else b""
-            if sign.search(text) and (function or b"memleak" in text):
-                sources.append(
-                    Source(str(file), path=str(file.absolute()), function=function, is_optional=True)
-                )
+            if re.search(pattern, text, re.MULTILINE) and (function or b"memleak" in text):
+                path = str(file.absolute())
+                sources.append(Source(str(file), path=path, function=function, is_optional=True))
     if not sources:
         wanted = f"defines {function}()" if function else "has a function marked with @memleak.scenario"
         raise UsageError(f"No file in {folder} {wanted}. Name one workload as FILE.py:FUNCTION.")

@@ -1,13 +1,13 @@
 """The task of a workload's process."""
 
 import contextlib
-import dataclasses
 import os
 import pickle
 import random
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -68,10 +68,8 @@ def _prepare(plan: Plan, job: Job) -> tuple[Plan, str]:
     settings, needs_device = plan.settings, job.mark.needs_device
     device = registry.activate(settings.device, needs_device=needs_device)
     if plan.rank is not None:
-        may_use_cpu = settings.device == "auto" and not needs_device
-        device = process_group.join(
-            plan.rank, settings.ranks or 1, device, job.scratch / "group", may_use_cpu=may_use_cpu
-        )
+        store, may_use_cpu = job.scratch / "group", settings.device == "auto" and not needs_device
+        device = process_group.join(plan.rank, settings.ranks or 1, device, store, may_use_cpu=may_use_cpu)
     kind = device.partition(":")[0]
     if kind == "cuda" and kind not in job.by_device and settings.device == "auto":
         kind = "cpu"  # where a workload that leaves the GPU alone is judged
@@ -79,7 +77,7 @@ def _prepare(plan: Plan, job: Job) -> tuple[Plan, str]:
     torch.set_num_threads(settings.threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
-    return dataclasses.replace(plan, settings=settings), device
+    return replace(plan, settings=settings), device
 
 
 def _measure(capture: Capture, folder: Folder, job: Job) -> None:
@@ -94,14 +92,10 @@ def _measure(capture: Capture, folder: Folder, job: Job) -> None:
     follow_children(plan, folder)
     _seed(plan.settings.seed)
     function = getattr(loading.import_source(job.source), job.function or "")
-    offered = {
-        "device": torch.device("sim:0" if device == "sim" else device),
-        "tmp_path": job.scratch / "tmp_path",
-    }
+    torch_device = torch.device("sim:0" if device == "sim" else device)
+    offered = {"device": torch_device, "tmp_path": job.scratch / "tmp_path"}
     arguments = loading.arguments_for(function, plan.name, offered)
-    capture.change_plan(
-        dataclasses.replace(plan, checkpoints=None if plan.rank else arguments.get("tmp_path"))
-    )
+    capture.change_plan(replace(plan, checkpoints=None if plan.rank else arguments.get("tmp_path")))
     _seed(plan.settings.seed)
     session = inherited.enter_context(Session(capture, device))
     try:

@@ -1,6 +1,6 @@
 """What a result says that only the measured process can know, such as its probe and its blind spots."""
 
-import dataclasses
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +14,7 @@ def draft_for(name: str, probe: TensorProbe) -> Result:
     """Return a draft that says where it was measured, and under which conditions."""
     draft = Result(name, UNDECIDED, device=probe.device, probe=probe.name, gpu=probe.gpu)
     capability = torch.backends.cpu.get_cpu_capability()
-    return dataclasses.replace(draft, threads=torch.get_num_threads(), cpu_capability=capability)
+    return replace(draft, threads=torch.get_num_threads(), cpu_capability=capability)
 
 
 def facts_of(name: str, sampler: Sampler, device: str) -> tuple[Result, list[str]]:

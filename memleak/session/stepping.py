@@ -36,7 +36,5 @@ def _require_step_result(value: object) -> None:
         value.close()
         raise NotAStep("The step is an async function, so its body never ran. Wrap it in asyncio.run().")
     if inspect.isgenerator(value) or inspect.isfunction(value) or inspect.ismethod(value):
-        raise NotAStep(
-            f"The step returned a {type(value).__name__}, so it is a workload and its steps never ran. "
-            "Pass what calling it returns."
-        )
+        problem = f"The step returned a {type(value).__name__}, so it is a workload and its steps never ran."
+        raise NotAStep(f"{problem} Pass what calling it returns.")

@@ -1,9 +1,9 @@
 """The start and the early end of a process that has a supervisor. Nothing here imports torch."""
 
-import dataclasses
+from dataclasses import replace
 
 from memleak.emulator.labels import with_card
-from memleak.model.results import UNDECIDED, Result
+from memleak.model.results import UNDECIDED, Result, Verdict
 from memleak.recording.capture import Capture
 from memleak.recording.folder import Folder
 from memleak.recording.records import Plan, Status
@@ -13,17 +13,14 @@ def open_capture(plan: Plan, folder: Folder) -> Capture:
     """Return the capture of a job's main process. Each rank has a snapshot, and the first the checkpoints."""
     folder.dump_stacks_here()
     if plan.snapshot and plan.rank is not None:
-        plan = dataclasses.replace(
-            plan, snapshot=plan.snapshot.with_stem(f"{plan.snapshot.stem}-rank{plan.rank}")
-        )
-    plan = dataclasses.replace(plan, checkpoints=None) if plan.rank else plan
+        plan = replace(plan, snapshot=plan.snapshot.with_stem(f"{plan.snapshot.stem}-rank{plan.rank}"))
+    plan = replace(plan, checkpoints=None) if plan.rank else plan
     return folder.new_capture(plan, Status(with_card(Result(plan.name, UNDECIDED))))
 
 
 def refuse(capture: Capture, reason: str, *, is_skipped: bool = False) -> None:
     """Finish the capture of a job that is skipped, or whose input is bad."""
-    result = Result(
-        capture.plan.name, "skipped" if is_skipped else "error", reason=reason, bad_input=not is_skipped
-    )
+    verdict: Verdict = "skipped" if is_skipped else "error"
+    result = Result(capture.plan.name, verdict, reason=reason, bad_input=not is_skipped)
     capture.status.facts, capture.status.is_refused = with_card(result), True
     capture.finish()

@@ -25,13 +25,9 @@ class Exchange:
         self._rank, self._size = rank, int(os.environ["WORLD_SIZE"])
         self._patience, self._is_terminated = patience, is_terminated
         self._prefix = f"memleak/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
-        self._store = TCPStore(
-            os.environ["MASTER_ADDR"],
-            int(os.environ["MASTER_PORT"]),
-            is_master=rank == 0 and os.environ.get(_AGENT_STORE) != "True",
-            timeout=timedelta(seconds=patience),
-            wait_for_workers=False,
-        )
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        is_master, timeout = rank == 0 and os.environ.get(_AGENT_STORE) != "True", timedelta(seconds=patience)
+        self._store = TCPStore(host, port, is_master=is_master, timeout=timeout, wait_for_workers=False)
         os.environ[_AGENT_STORE] = "True"
         os.environ.setdefault("TORCHELASTIC_RESTART_COUNT", "0")
 
@@ -71,8 +67,7 @@ class Exchange:
             time.sleep(0.02)
         now = time.time()
         for rank in set(range(self._size)) - set(outcomes):
-            silent = Result(
-                own.result.name, "error", rank=rank, reason=f"Rank {rank} did not report: it died or hung."
-            )
+            reason = f"Rank {rank} did not report: it died or hung."
+            silent = Result(own.result.name, "error", rank=rank, reason=reason)
             outcomes[rank] = Outcome(silent, Ending(Cause.LOST), now)
         return [outcomes[rank] for rank in range(self._size)]

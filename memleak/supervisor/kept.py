@@ -16,9 +16,8 @@ def require_unused(root: Path, rank: int | None) -> Path:
     """Return the folder as an absolute path, unless this rank's captures would mix with earlier ones."""
     require_writable(root / MAIN)
     # Under torchrun the other ranks of this very job may be there already.
-    if any(
-        rank is None or re.fullmatch(rf"\d+(-rank{rank})?", one.parent.name) for one in root.glob(f"*/{MAIN}")
-    ):
+    names = (main.parent.name for main in root.glob(f"*/{MAIN}"))
+    if any(rank is None or re.fullmatch(rf"\d+(-rank{rank})?", name) for name in names):
         raise UsageError(f"{root} has the captures of an earlier run. Remove them, or name another folder.")
     return root.absolute()
 

@@ -30,9 +30,8 @@ class OutsideSampler:
             return
         self._next_step = step + 1 + step // _SAMPLES_PER_RUN
         with contextlib.suppress(psutil.Error, OSError):  # one has just ended
-            silent = {
-                one for one in psutil.Process(parent).children(recursive=True) if one.pid not in recording
-            }
+            children = psutil.Process(parent).children(recursive=True)
+            silent = {child for child in children if child.pid not in recording}
             for process in self._captures.keys() - silent:
                 os.unlink(self._captures.pop(process)[0].path or "")
             for process in silent:

@@ -1,13 +1,13 @@
 """Runs jobs, and gets an outcome for each rank however it ends. It never imports torch."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -28,6 +28,7 @@ from memleak.supervisor.tree import Tree
 _OWN_WORK_SECONDS = 300  # memleak's start and its diagnoses do not count against --timeout
 _GRACE_SECONDS = 5  # for the others to report after a rank has failed, and for a finished script to exit
 _LAST_BYTES = 128 * 1024**2
+_Environments = Sequence[dict[str, str]]
 
 
 class Supervisor(contextlib.ExitStack):
@@ -64,13 +65,7 @@ class Supervisor(contextlib.ExitStack):
         self._launcher = None
 
     def run(
-        self,
-        plan: Plan,
-        task: Task,
-        ranks: Sequence[dict[str, str]] = (),
-        *,
-        timeout: float | None,
-        keep: bool = True,
+        self, plan: Plan, task: Task, ranks: _Environments = (), *, timeout: float | None, keep: bool = True
     ) -> list[Outcome]:
         """Have the task's function called with a plan, a folder and its arguments, once for each rank.
 
@@ -80,7 +75,7 @@ class Supervisor(contextlib.ExitStack):
         number, trees, tasks = next(self._kept) if keep else 0, [], []
         for index, environment in enumerate(ranks or [{}]):
             rank = index if ranks else plan.rank
-            own = dataclasses.replace(plan, rank=rank, environment=describe_environment())
+            own = replace(plan, rank=rank, environment=describe_environment())
             folder = Folder(root / (f"{number}" if rank is None else f"{number}-rank{rank}"), os.getpid())
             trees.append(Tree(folder, own))
             tasks.append(Task(task.function, (own, folder, *task.arguments), task.environment | environment))
@@ -117,21 +112,16 @@ class Supervisor(contextlib.ExitStack):
             waited, last = min(time.monotonic() - last, 1), time.monotonic()  # no more, in case of Ctrl-Z
             for tree in trees:
                 tree.poll()
-            ended = [
-                index in launcher.exits or bool(tree.main.header.is_finished)
-                for index, tree in enumerate(trees)
-            ]
-            self._answer(
-                plan, [tree for tree, is_over in zip(trees, ended, strict=True) if not is_over], any(ended)
-            )
+            ended = [i in launcher.exits or bool(one.main.header.is_finished) for i, one in enumerate(trees)]
+            running = [tree for tree, is_over in zip(trees, ended, strict=True) if not is_over]
+            self._answer(plan, running, any(ended))
             self.on_progress(plan, trees[0].main.header.step)
             headers = [one.header for tree in trees for one in tree.trainers]
             earlier, beats = beats, [header.beat for header in headers]
             idle = idle + waited if beats == earlier else 0
             is_paused = any(header.is_paused for header in headers)
-            if all(ended) and (
-                not plan.is_script or len(launcher.exits) == len(trees) or idle > _GRACE_SECONDS
-            ):
+            has_exited = len(launcher.exits) == len(trees)
+            if all(ended) and (not plan.is_script or has_exited or idle > _GRACE_SECONDS):
                 return Cause.ITSELF
             if launcher.is_lost:
                 return Cause.LOST
@@ -146,17 +136,14 @@ class Supervisor(contextlib.ExitStack):
 
     def _answer(self, plan: Plan, running: list[Tree], has_lost_peer: bool) -> None:
         asking = [tree for tree in running if tree.main.is_asking]
-        together = (
-            [] if plan.is_script else [tree for tree in asking if not tree.main.read().status.has_ended]
-        )
+        together = [tree for tree in asking if not (plan.is_script or tree.main.read().status.has_ended)]
         for tree in asking:
             if tree not in together:
                 tree.main.tell(tree.instruct_main())
         if together and (has_lost_peer or len(together) == len(running)):
             wanted = [tree.instruct_main() for tree in together]
-            for tree, instruction in zip(
-                together, in_lockstep(wanted, has_lost_peer=has_lost_peer), strict=True
-            ):
+            instructions = in_lockstep(wanted, has_lost_peer=has_lost_peer)
+            for tree, instruction in zip(together, instructions, strict=True):
                 tree.main.tell(instruction)
         for tree in running:
             sure = [one.recording for one in tree.answered if one.reviewer.is_sure_of_a_leak(one.recording)]
@@ -170,9 +157,8 @@ def _dooms_the_rest(tree: Tree) -> bool:
     main = tree.main
     if main.header.is_finished and not main.recording.header.is_finished:
         main.read()
-    return not (
-        main.recording.plan.is_script and main.header.is_finished and not main.recording.status.failure
-    )
+    has_succeeded = main.header.is_finished and not main.recording.status.failure
+    return not (main.recording.plan.is_script and has_succeeded)
 
 
 def _ask_for_stacks(trees: Sequence[Tree]) -> Cause:
@@ -186,8 +172,6 @@ def _ask_for_stacks(trees: Sequence[Tree]) -> Cause:
 def _is_using_up_memory() -> bool:
     with contextlib.suppress(psutil.Error):
         if available_bytes() < _LAST_BYTES:
-            return (
-                sum(one.memory_info().rss for one in psutil.Process().children(recursive=True))
-                > 8 * _LAST_BYTES
-            )
+            children = psutil.Process().children(recursive=True)
+            return sum(child.memory_info().rss for child in children) > 8 * _LAST_BYTES
     return False

@@ -72,10 +72,8 @@ class Tree:
             if child.is_asking:
                 child.tell(child.reviewer.instruct(child.read(), may_diagnose=self._may_diagnose(child)))
                 self.answered.append(child)
-        ended = sorted(
-            (one for one in self._children.values() if one.is_gone), key=lambda one: one.header.step
-        )
-        for child in ended[:-_MOST_ENDED]:
+        ended = (one for one in self._children.values() if one.is_gone)
+        for child in sorted(ended, key=lambda one: one.header.step)[:-_MOST_ENDED]:
             self._children.pop(child.path).path.unlink()
         recording = {one.header.pid for one in self._live() if one.header.step >= LEAST_STEPS}
         self._outside.sample(header.pid, header.step, recording)

@@ -1,7 +1,6 @@
 """Has each child of a measured process record a capture of its own, under fork, forkserver and spawn."""
 
 import contextlib
-import dataclasses
 import functools
 import multiprocessing
 import os
@@ -11,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +28,11 @@ from memleak.watch.watcher import Watcher
 if TYPE_CHECKING:
     from memleak.session.session import Session
 
+_RECEIVES = StepKind(Priority.RECEIVE, "batches or tasks")
 # What marks a step in a child that runs no model: a module, a class in it, and a method.
 _MARKS = {
-    ("multiprocessing.connection", "Connection", "_recv_bytes"): StepKind(
-        Priority.RECEIVE, "batches or tasks"
-    ),
-    ("socket", "socket", "accept"): StepKind(Priority.RECEIVE, "batches or tasks"),
+    ("multiprocessing.connection", "Connection", "_recv_bytes"): _RECEIVES,
+    ("socket", "socket", "accept"): _RECEIVES,
     ("multiprocessing.queues", "Queue", "put"): StepKind(Priority.SEND, "items that it sends"),
 }
 _PAUSES = StepKind(Priority.PAUSE, "calls of time.sleep()")
@@ -44,21 +43,18 @@ _watchers: list[Watcher] = []  # that of this process, if it is a child
 
 def follow_children(plan: Plan, folder: Folder) -> None:
     """Call once in a measured process. What it forks follows its own children in turn."""
-    settings = dataclasses.replace(plan.settings, steps=None, device="auto")
+    settings = replace(plan.settings, steps=None, device="auto")
     plan = Plan(plan.name, settings, plan.subject, is_script=True, rank=plan.rank)
     os.register_at_fork(after_in_child=lambda: _after_fork(plan, folder))
 
-    def with_start(
-        prepare: Callable[..., dict[str, Any]], _: object, args: Any, kwargs: Any
-    ) -> dict[str, Any]:
-        return prepare(*args, **kwargs) | {
-            "memleak": _StartOnArrival(pickle.dumps((plan, folder, claimed_files)))
-        }
+    def with_start(call: Callable[..., dict[str, Any]], _: object, args: Any, kwargs: Any) -> dict[str, Any]:
+        start = _StartOnArrival(pickle.dumps((plan, folder, claimed_files)))
+        return call(*args, **kwargs) | {"memleak": start}
 
     wrapt.wrap_function_wrapper("multiprocessing.spawn", "get_preparation_data", with_start)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _StartOnArrival:
     """Goes with what multiprocessing sends to a new interpreter, and starts the measurement as it is read."""
 

@@ -60,16 +60,9 @@ def _open_session(capture: Capture) -> "Session":
 
 
 def _finish(capture: Capture, watcher: Watcher, error: BaseException | None) -> None:
-    is_natural = (
-        error is None or isinstance(error, StopScript) or (isinstance(error, SystemExit) and not error.code)
-    )
-    stop = (
-        Stop.ENDED
-        if is_natural
-        else Stop.INTERRUPTED
-        if isinstance(error, KeyboardInterrupt)
-        else Stop.FAILED
-    )
+    stop = Stop.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Stop.FAILED
+    if error is None or isinstance(error, StopScript) or (isinstance(error, SystemExit) and not error.code):
+        stop = Stop.ENDED
     if watcher.session and not watcher.problem:
         watcher.session.finish(stop, error)
     elif error and stop is Stop.FAILED:

@@ -33,14 +33,10 @@ class Script:
     def run(self, tree: ast.Module) -> None:
         # multiprocessing finds the script's classes under the second name, when a spawned child sends one.
         main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
-        vars(main).update(
-            __file__=self.file,
-            __spec__=self.spec,
-            __package__=self.spec.parent if self.spec else None,
-            __loader__=self.spec.loader if self.spec else SourceFileLoader("__main__", self.file),
-            __cached__=None,
-            __builtins__=builtins,
-        )
+        package = self.spec.parent if self.spec else None
+        loader = self.spec.loader if self.spec else SourceFileLoader("__main__", self.file)
+        vars(main).update(__file__=self.file, __spec__=self.spec, __package__=package, __loader__=loader)
+        vars(main).update(__cached__=None, __builtins__=builtins)
         sys.argv[:] = self.argv
         exec(compile(tree, self.file, "exec", dont_inherit=True), vars(main))
 

@@ -39,9 +39,8 @@ def instrument(name: str, tree: ast.Module, script_file: str) -> str | None:
         definitions = dict(_definitions(tree.body, ""))
         found = definitions.get(inner) or next((d for d in definitions.values() if d.name == inner), None)
         if isinstance(found, ast.ClassDef):
-            found = next(
-                (d for d in found.body if isinstance(d, ast.FunctionDef) and d.name == "forward"), None
-            )
+            methods = (node for node in found.body if isinstance(node, ast.FunctionDef))
+            found = next((method for method in methods if method.name == "forward"), None)
             if found is None:
                 return inner.rpartition(".")[2]
         if found is not None:
@@ -49,15 +48,13 @@ def instrument(name: str, tree: ast.Module, script_file: str) -> str | None:
             return None
         head = inner.partition(".")[0]
         imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level)
-        home = next(
-            (node.module for node in imports if any(alias.name == head for alias in node.names)), None
-        )
+        homes = (node.module for node in imports if any(alias.name == head for alias in node.names))
+        home = next(homes, None)
         if inner.isidentifier() and inner[0].isupper():
             return inner
         if home is None and "." not in inner:
-            raise UsageError(
-                f"--step-on: the script has no function {inner!r}. {suggest(inner, definitions)}"
-            )
+            advice = suggest(inner, definitions)
+            raise UsageError(f"--step-on: the script has no function {inner!r}. {advice}")
         name = f"{home}:{inner}" if home else inner
     elif place.endswith(".py"):
         name = f"{Path(place).stem}:{inner}"
@@ -71,9 +68,8 @@ def _definitions(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, _Defi
             yield prefix + node.name, node
             yield from _definitions(node.body, f"{prefix}{node.name}.")
         else:
-            yield from _definitions(
-                [n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt)], prefix
-            )
+            statements = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt)]
+            yield from _definitions(statements, prefix)
 
 
 def _decorate(function: ast.FunctionDef) -> None:
@@ -92,15 +88,13 @@ def _patch(name: str) -> None:
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"--step-on: cannot find {name!r}: {error}.") from None
     if not callable(getattr(owner, attribute, None)):
-        raise UsageError(
-            f"--step-on: {name[:cut]} has no function {attribute!r}. {suggest(attribute, dir(owner))}"
-        )
+        advice = suggest(attribute, dir(owner))
+        raise UsageError(f"--step-on: {name[:cut]} has no function {attribute!r}. {advice}")
     if inspect.isclass(target := getattr(owner, attribute)):
         if not hasattr(target, "forward"):
             raise UsageError(f"--step-on: the class {name!r} has no forward(). Name one of its methods.")
         owner, attribute = target, "forward"
     raw = inspect.getattr_static(owner, attribute)
     is_bound = isinstance(raw, staticmethod | classmethod)
-    setattr(
-        owner, attribute, type(raw)(counted(raw.__func__)) if is_bound else counted(getattr(owner, attribute))
-    )
+    wrapped = type(raw)(counted(raw.__func__)) if is_bound else counted(getattr(owner, attribute))
+    setattr(owner, attribute, wrapped)

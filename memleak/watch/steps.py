@@ -27,9 +27,7 @@ class ClassCalls:
 
     def __init__(self, class_name: str, on_step: Callable[[], None]) -> None:
         def after_forward(module: torch.nn.Module, *_: object) -> None:
-            if not torch.compiler.is_compiling() and any(
-                k.__name__ == class_name for k in type(module).__mro__
-            ):
+            if not torch.compiler.is_compiling() and class_name in (k.__name__ for k in type(module).__mro__):
                 on_step()
 
         self.close = register_module_forward_hook(after_forward).remove
@@ -52,9 +50,7 @@ class StepFinder:
         self._before: RemovableHandle | None = None
         self._after: RemovableHandle | None = None
         # The hook is gone again before a compiled module's own frames run.
-        warnings.filterwarnings(
-            "ignore", message=r"Using `torch.compile\(module\)` when there are global hooks"
-        )
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         register_optimizer_step_post_hook(_disable_dynamo(lambda *args: self._after_optimizer(*args)))
         self._is_closed = False
         self._arm()
@@ -103,10 +99,8 @@ class StepFinder:
                 return False
             self._leader = weakref.ref(module)
             if not is_successor:
-                self._kind, self._leader_calls = (
-                    StepKind(Priority.FORWARD, label, self._kind.generation + 1),
-                    0,
-                )
+                self._kind = StepKind(Priority.FORWARD, label, self._kind.generation + 1)
+                self._leader_calls = 0
         self._leader_calls += 1
         self._rivals.clear()
         return True

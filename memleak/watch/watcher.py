@@ -21,14 +21,12 @@ class StopScript(BaseException):
 class Watcher:
     """Counts the kind of step with the highest priority that it has seen."""
 
-    def __init__(
-        self, open_session: "Callable[[], Session]", chosen: str | None, class_name: str | None
-    ) -> None:
+    def __init__(self, opener: "Callable[[], Session]", chosen: str | None, class_name: str | None) -> None:
         """`chosen` is what `--step-on` names. `class_name` is set if that can only be a module's class."""
         self.session: Session | None = None
         self.problem: str | None = None
         self.is_attached = False
-        self._open_session, self._chosen, self._class_name = open_session, chosen, class_name
+        self._open_session, self._chosen, self._class_name = opener, chosen, class_name
         self._kind: StepKind | None = None
         self._hooks: ClassCalls | StepFinder | None = None
         self._lock = threading.Lock()  # held for good once it stops counting
