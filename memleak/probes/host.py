@@ -13,54 +13,58 @@ from memleak.probes.heap import native_heap_reader, python_heap_reader
 
 _SHARED_MAPPING = re.compile(rb"(?m)^(\w+)-(\w+) ...s \S+ \S+ \S+ +/(dev/shm/|dev/zero|memfd:|SYSV)")
 _MEMORY_TOTALS = Path("/proc/self/smaps_rollup")
-_RESIDENT_SHARED = re.compile(rb"RssShmem:\s*(\d+)")
+_STATUS = re.compile(rb"\n(VmRSS|RssShmem|Threads):\s*(\d+)")
 
 
 class HostProbe:
     """Readers by series name. `heaps` has those that memleak's own work moves too."""
 
     def __init__(self) -> None:
-        process = self._process = psutil.Process()
-        self._shared = (b"0", 0)
+        self._shared = (0, 0)  # resident KiB, and mapped bytes
         self.heaps: dict[str, Callable[[], int]] = {"python": python_heap_reader()}
         if native := native_heap_reader():
             self.heaps["native"] = native
         if Collector.has_inherited and _MEMORY_TOTALS.exists():
             self.heaps["copied"] = _copied_bytes
         self.readers: dict[str, Callable[[], int]] = {
-            "rss": lambda: process.memory_info().rss,
-            "fd": process.num_fds,
-            "thread": process.num_threads,
-            "process": self._children,
-            "shared": self._shared_bytes,
+            "rss": lambda: 1024 * _status()[b"VmRSS"],
+            "fd": lambda: len(os.listdir("/proc/self/fd")),
+            "thread": lambda: _status()[b"Threads"],
+            "process": _count_children,
+            "shared": lambda: self._shared_bytes(_status().get(b"RssShmem")),
         }
 
     def read(self) -> dict[str, int]:
         """Return all but the heaps, which this very call would disturb."""
-        counters = {name: read() for name, read in self.readers.items()}
-        if (pinned := pinned_bytes()) is not None:
-            counters["pinned"] = pinned[0]
-        return counters
+        status, pinned = _status(), pinned_bytes()
+        counters = {"rss": 1024 * status[b"VmRSS"], "fd": self.readers["fd"](), "thread": status[b"Threads"]}
+        counters |= {"process": _count_children(), "shared": self._shared_bytes(status.get(b"RssShmem"))}
+        return counters | {"pinned": pinned[0]} if pinned else counters
 
-    def _children(self) -> int:
-        try:  # a microsecond, where listing them takes milliseconds
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return 0
-        return len(self._process.children(recursive=True))
-
-    def _shared_bytes(self) -> int:
+    def _shared_bytes(self, resident: int | None) -> int:
         """Mapped, not resident: a ring buffer that is slowly touched for the first time is no leak."""
-        found = _RESIDENT_SHARED.search(Path("/proc/self/status").read_bytes())
-        resident = found[1] if found else b"0"
-        if resident != self._shared[0]:  # the list of mappings is too slow to read every time
+        # The list of mappings is slow to read, but gVisor has no resident figure to show a change by.
+        if resident != self._shared[0]:
             spans = _SHARED_MAPPING.findall(Path("/proc/self/maps").read_bytes())
             sizes = [(int(end, 16) - int(start, 16), file) for start, end, file in spans]
             # Pinned memory is mapped from /dev/zero too, and has a series of its own.
             _, pinned = pinned_bytes() or (0, 0)
             pinned = min(pinned, sum(size for size, file in sizes if file == b"dev/zero"))
-            self._shared = (resident, sum(size for size, _ in sizes) - pinned)
+            self._shared = (resident or 0, sum(size for size, _ in sizes) - pinned)
         return self._shared[1]
+
+
+def _status() -> dict[bytes, int]:
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return {name: int(value) for name, value in _STATUS.findall(file.readall())}
+
+
+def _count_children() -> int:
+    try:  # a microsecond, where listing them takes milliseconds
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return 0
+    return len(psutil.Process().children(recursive=True))
 
 
 def _copied_bytes() -> int:
