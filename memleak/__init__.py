@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from memleak.api import check, measure
+    from memleak.api import check, holders, measure
     from memleak.artifacts.checkpoint.compaction import compact
     from memleak.artifacts.checkpoint.inspection import inspect_checkpoint
     from memleak.model import __version__ as __version__
@@ -22,6 +22,7 @@ __all__ = [
     "UsageError",
     "check",
     "compact",
+    "holders",
     "inspect_checkpoint",
     "measure",
     "record",
@@ -31,7 +32,7 @@ __all__ = [
 
 # Imported on first use, so that the command line and the pytest plugin start without torch.
 _EXPORTS = {
-    "api": ("check", "measure"),
+    "api": ("check", "holders", "measure"),
     "artifacts.checkpoint.compaction": ("compact",),
     "artifacts.checkpoint.inspection": ("inspect_checkpoint",),
     "model": ("__version__",),

@@ -1,7 +1,9 @@
-"""`check` and `measure`, which run in the user's own process."""
+"""`check`, `measure` and `holders`, which run in the user's own process."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,13 +11,16 @@ import torch
 from memleak.analysis.limits import require_measured
 from memleak.devices import registry
 from memleak.devices.base import Meter
+from memleak.devices.tensors import existing_storages
+from memleak.diagnosis.holders import find_holders
 from memleak.emulator.choice import require_configured_gpu
-from memleak.emulator.labels import omissions_so_far
+from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.model.errors import CheckFailed
-from memleak.model.results import Result
+from memleak.model.results import Result, Table, decide
 from memleak.probes.collector import Collector
 from memleak.probes.heap import native_heap_reader
 from memleak.recording.records import Plan
+from memleak.session.facts import draft_for
 from memleak.session.session import Session
 from memleak.session.stepping import run_steps
 from memleak.settings import Settings, load_settings
@@ -34,6 +39,7 @@ def check(
     limits: Mapping[str, float | str] | None = None,
     tolerate: Mapping[str, float | str] | None = None,
     ignore: Sequence[str] | None = None,
+    strict: bool | None = None,
 ) -> Result:
     """Run `step` again and again, and say whether it leaks. Its exceptions pass through.
 
@@ -48,9 +54,10 @@ def check(
         limits: Metric name to highest value, such as `{"peak_bytes": "64 MiB"}`.
         tolerate: Resource to the growth per step that is accepted, such as `{"python": "1 KiB"}`.
         ignore: Allocation sites whose growth is only noted: `file.py:LINE`, a file, a folder or a module.
+        strict: Fail plain Python data that grows by less than 1 KiB a step, too.
     """
     settings = load_settings().updated(device=device, steps=steps, warmup=warmup, max_time=max_time)
-    settings = settings.updated(limits=limits, tolerate=tolerate, ignore=ignore)
+    settings = settings.updated(limits=limits, tolerate=tolerate, ignore=ignore, strict=strict)
     return run_check(step, settings, own_limits=limits or {})
 
 
@@ -63,6 +70,28 @@ def run_check(step: Step, settings: Settings, *, own_limits: Iterable[str], name
     with Session.unsupervised(Plan(name, settings), registry.resolve(settings.device)) as session:
         run_steps(session, step)
         return require_measured([session.result()], own_limits)[0]
+
+
+def holders(device: Device | None = "auto") -> Result:
+    """Return the tensor bytes that are alive now, in `holders`, by the name that holds them.
+
+    Nothing needs to have been started before. `auto` is the GPU that holds the most, or else the CPU.
+    """
+    choice = load_settings().updated(device=device).device
+    with registry.cpu_probe().listening():
+        gc.collect()
+        probes = (
+            [registry.probe_for(registry.resolve(choice))] if choice != "auto" else registry.probes_in_use()
+        )
+        live = {probe: {block.address: block.size for block in probe.blocks()} for probe in probes}
+    probe = max(live, key=lambda one: (one.is_gpu and bool(live[one]), sum(live[one].values())))
+    if probe.device == "cpu":  # mapped, shared and borrowed memory does not come from torch's allocator
+        live[probe] |= {storage.data_ptr(): storage.nbytes() for storage in existing_storages()}
+    found = find_holders(live[probe]).holders
+    table = Table("Live bytes by holder", ["holder", "live_bytes"], [[one.path, one.bytes] for one in found])
+    draft = replace(draft_for("holders", probe), holders=found, tables=[table])
+    draft.metrics["resident_bytes"] = sum(live[probe].values())
+    return with_emulation(decide(draft), omissions_so_far())
 
 
 class Usage:

@@ -41,6 +41,7 @@ class Settings:
     limits: dict[str, float] = field(default_factory=dict)
     tolerate: dict[str, float] = field(default_factory=dict)  # resource to growth per step
     ignore: list[str] = field(default_factory=list)  # allocation sites
+    strict: bool = False  # plain Python data fails at any rate, like the rest
     max_waste_share: float = 0.10
     max_waste_bytes: float = 64 * 1024
     targets: list[str] = field(default_factory=list)
@@ -137,6 +138,7 @@ def _tolerance(value: Any) -> Tolerance:
     return Tolerance(relative=sum(shares), absolute=sum(sizes))
 
 
+_switch = _only(lambda value: isinstance(value, bool), "neither true nor false")
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
     **dict.fromkeys(("steps", "threads", "ranks"), _whole_number(1)),
@@ -152,7 +154,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "gpu": _gpu,
     "gpus": _card_count,
     "values": _only(lambda value: value in VALUES, f"none of {', '.join(VALUES)}"),
-    "compare_emulated": _only(lambda value: isinstance(value, bool), "neither true nor false"),
+    "compare_emulated": _switch,
+    "strict": _switch,
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, SupportsFloat, TypeVar, overload
 
 from memleak.model.errors import UsageError, suggest
-from memleak.model.results import BUILT_IN_METRICS, KINDS, RESOURCES
+from memleak.model.results import BUILT_IN_METRICS, KINDS, RESOURCES, RETAINED
 from memleak.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,7 +98,7 @@ def _checked_expectation(expectation: str) -> str:
 
 def record(name: str, value: SupportsFloat) -> None:
     """Add a metric from inside a step. The highest value after warm-up counts, and NaN fails."""
-    if name in BUILT_IN_METRICS:
+    if name in BUILT_IN_METRICS and name != RETAINED:  # which an earlier release left free
         raise UsageError(f"memleak measures {name!r} itself. Record yours under another name.")
     if recorders:
         recorders[-1](name, float(value.detach() if hasattr(value, "detach") else value))

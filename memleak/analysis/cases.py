@@ -1,28 +1,25 @@
-"""Joins the suspects of a capture with their evidence, and puts each into words."""
+"""Joins the suspects of a capture with their evidence, and says which are excused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from memleak.analysis.growth import FRAGMENTATION_HINT, HEAPS, RULES, Suspect, describe_rate, find_suspects
-from memleak.analysis.trend import MIN_STEPS
-from memleak.model.results import Finding, Series
+from memleak.analysis.growth import (
+    HEAPS,
+    PLAIN_RATE,
+    Suspect,
+    describe_rate,
+    find_suspects,
+)
+from memleak.analysis.trend import LEAST_STEPS, MIN_STEPS
+from memleak.model.results import Series
 from memleak.model.units import format_bytes
 from memleak.recording.capture import Recording
-from memleak.recording.records import Evidence, Stop
+from memleak.recording.records import Evidence, Status, Stop
+from memleak.settings import Settings
 
-LEAST_STEPS = 8  # for any finding about growth
 # Batches on their way to the parent move every counter of a helper, and its small leaks harm nobody.
 _HELPER_BYTES = 1024**2
-_DIAGNOSED_SUBJECTS = {"graph": "The autograd graph"} | {name: RULES[name].subject for name in HEAPS}
-_HINTS = {
-    "checkpoint": "Each save holds more than the last. `memleak inspect` shows a checkpoint's bytes by key.",
-    "copied": "A forked child copies each page that it writes to, and in Python reading an object writes its "
-    "reference count. Keep the dataset in tensors, NumPy or Arrow arrays, not in a list or dict of objects.",
-    "driver": "Look at what allocates without torch: NCCL communicators, extensions, paged optimizers.",
-    "pinned": "Pinned tensors are kept, such as batches from a DataLoader with pin_memory=True.",
-    "stranded": FRAGMENTATION_HINT,
-    "inactive_split": FRAGMENTATION_HINT,
-}
+_MOST_NODE_BYTES = 4096  # an autograd node takes some 500 to 1,500
 
 
 @dataclass
@@ -33,6 +30,8 @@ class Case:
     evidence: Evidence
     room: int | None  # bytes left where it grows
     steps_run: int  # warm-up included
+    status: Status
+    settings: Settings
 
     @property
     def per_step(self) -> float:
@@ -40,18 +39,46 @@ class Case:
         suspect, evidence = self.suspect, self.evidence
         if evidence.ignored_sites or evidence.is_rate_better or (suspect.is_rate_rough and evidence.per_step):
             return evidence.per_step
-        return suspect.trend.per_step
+        is_log_beside = evidence.resource == "native" and evidence.is_plain
+        return suspect.trend.per_step - (suspect.python_per_step if is_log_beside else 0)
 
-    def excuse(self, tolerate: Mapping[str, float]) -> str | None:
+    @property
+    def is_scoped(self) -> bool:
+        """Whether only the locals of a call hold it, and that call is no part of the training loop."""
+        evidence, child = self.evidence, self.status.child
+        is_evaluations = (
+            child and child.shared_depth is not None and evidence.local_depth > child.shared_depth
+        )
+        is_librarys = self.status.counts_calls and evidence.is_library_local
+        return not evidence.graph_nodes and bool(is_evaluations or is_librarys)
+
+    @property
+    def _is_log(self) -> bool:
+        suspect, evidence = self.suspect, self.evidence
+        if suspect.name not in HEAPS or self.settings.strict or self.per_step >= PLAIN_RATE:
+            return False
+        if evidence.is_plain is None:  # the workload ended before it could be looked at
+            return suspect.python_per_step >= self.per_step / 2
+        return evidence.is_plain and evidence.resource == "python"
+
+    def _whereabouts(self) -> str:
+        sites, retainers = self.evidence.sites[:1], self.evidence.retainers[:1]
+        return "".join([*(f" at {s.file}:{s.line}" for s in sites), *(f", in {path}" for path in retainers)])
+
+    def excuse(self) -> str | None:
         """Say why this growth is accepted, if it is."""
         suspect, evidence = self.suspect, self.evidence
-        rule, tolerated = suspect.rule, suspect.tolerated_rate(tolerate)
+        rule, tolerated = suspect.rule, suspect.tolerated_rate(self.settings.tolerate)
         if evidence.ignored_sites and evidence.per_step <= max(rule.allowance, tolerated):
             is_seen = suspect.name == "tensor" or evidence.ignored_per_step >= 0.25 * suspect.trend.per_step
             return self.ignored_note() if is_seen else None
+        rate = describe_rate(rule.resource, round(self.per_step, 2))
         if suspect.is_rate_rough and 0 < evidence.per_step <= tolerated:
-            rate = describe_rate(rule.resource, self.per_step)
             return f"{suspect.subject} grows by {rate}, which is tolerated."
+        if self._is_log:
+            return f"Python data grows by {rate}{self._whereabouts()}. Under 1 KiB, only --strict fails it."
+        if self.is_scoped and self.status.stop is Stop.ENDED:
+            return f"{suspect.subject} grew by {rate}{self._whereabouts()}, and went when that call returned."
         return None
 
     def ignored_note(self) -> str:
@@ -78,28 +105,6 @@ class Case:
         end = f"after about {steps:,} steps and {format_bytes(steps * self.per_step)}"
         return f"The growth is bounded: {bound.container} stops at {bound.capacity:,} items, {end}."
 
-    def finding(self, rounded_per_step: float | None) -> Finding:
-        suspect, evidence, rule = self.suspect, self.evidence, self.suspect.rule
-        resource = evidence.resource or rule.resource
-        per_step = round(self.per_step, 4)
-        per_step = int(per_step) if float(per_step).is_integer() else per_step
-        rate = describe_rate(resource, per_step)
-        subject = _DIAGNOSED_SUBJECTS.get(evidence.resource or "", suspect.subject)
-        if rule.kind == "cycle":
-            message = f"Tensors on {suspect.device} are freed only by the cycle collector, {rate}."
-        else:
-            message = f"{subject} grows by {rate}{', ever more slowly' * suspect.trend.is_slowing}."
-        if rounded_per_step and round(rounded_per_step) > round(per_step):
-            message += f" With the allocator's rounding that is {describe_rate(resource, rounded_per_step)}."
-        if evidence.bound:
-            message += f" {self.describe_bound()} That does not fit."
-        pace = rounded_per_step or per_step
-        is_steady = rule.kind == "growth" and pace > 0 and not suspect.trend.is_slowing
-        until_full = int(self.room / pace) if is_steady and self.room is not None else None
-        device = None if suspect.name == "checkpoint" else suspect.device
-        sites, retainers, hint = evidence.sites, evidence.retainers, evidence.hint or _HINTS.get(suspect.name)
-        return Finding(rule.kind, message, resource, device, per_step, sites, retainers, hint, until_full)
-
 
 def cases_of(recording: Recording, suspects: Sequence[Suspect]) -> list[Case]:
     status, cases = recording.status, []
@@ -109,13 +114,14 @@ def cases_of(recording: Recording, suspects: Sequence[Suspect]) -> list[Case]:
         if room is not None and status.stop is None:  # it was last read at a review
             room = max(0, round(room - suspect.trend.per_step * (recording.steps - status.reviewed_at)))
         steps = status.examined_at.get(suspect.key, 0) + recording.plan.settings.warmup
-        cases.append(Case(suspect, status.evidence.get(suspect.key, Evidence()), room, steps))
+        evidence = status.evidence.get(suspect.key, Evidence())
+        cases.append(Case(suspect, evidence, room, steps, status, recording.plan.settings))
     return cases
 
 
 def current_suspects(recording: Recording) -> list[Suspect]:
     """Return what grows or may grow in a run that goes on."""
-    suspects, _ = find_suspects(recording.series, recording.plan.settings.tolerate, final=False)
+    suspects, _ = find_suspects(recording.series, recording.plan.settings, final=False)
     return _that_matter(recording, suspects, share=0.25)  # so that a review comes before it matters
 
 
@@ -124,13 +130,14 @@ def final_suspects(recording: Recording) -> tuple[list[Suspect], list[str]]:
     status, settings, series = recording.status, recording.plan.settings, recording.series
     if status.stop is Stop.SETTLED:  # the steps after that review belong to the diagnosis
         reviewed = [_until(one, status.reviewed_at) for one in series]
-        return find_suspects(reviewed, settings.tolerate, final=False)
+        suspects, notes = find_suspects(reviewed, settings, final=False)
+        return _that_matter(recording, suspects, share=1), notes
     if recording.steps < LEAST_STEPS:
         if not (status.stop is Stop.DANGER or (status.failure and status.failure.is_out_of_memory)):
             return [], []
         # So little was measured that the warm-up has to count.
         series = [replace(one, steps=[x + settings.warmup for x in one.steps]) for one in series]
-    suspects, notes = find_suspects(series, settings.tolerate, final=True)
+    suspects, notes = find_suspects(series, settings, final=True, last_bytes=status.last_bytes)
     return _that_matter(recording, suspects, share=1), notes
 
 
@@ -140,9 +147,19 @@ def _until(series: Series, last: int) -> Series:
 
 
 def _that_matter(recording: Recording, suspects: list[Suspect], share: float) -> list[Suspect]:
-    """Of a helper process, keep only what has surely grown by `share` of a notable amount."""
-    if not recording.status.is_helper:
+    """Drop heap growth that kept graphs explain. A child's must have reached `share` of a notable amount."""
+    status = recording.status
+    tensors = (status.evidence.get(one.key) for one in suspects if one.name == "tensor" and one.is_growing)
+    if nodes := sum(evidence.graph_nodes for evidence in tensors if evidence):
+        kept = max(1, *(one.blocks_per_step for one in suspects))
+        most = kept * nodes * _MOST_NODE_BYTES
+        suspects = [one for one in suspects if one.name not in HEAPS or one.trend.per_step > most]
+    if not (status.is_helper or status.is_evaluation):
         return suspects
     least = {one.name: MIN_STEPS if one.unit == "count" else _HELPER_BYTES for one in recording.series}
+    if status.is_evaluation:
+        least["tensor"] = 0
+        suspects = [one for one in suspects if one.is_growing or (one.name == "tensor" and share < 1)]
+        return [one for one in suspects if one.trend.per_step * recording.steps >= share * least[one.name]]
     growing = (suspect for suspect in suspects if suspect.is_growing)
     return [one for one in growing if one.trend.per_step * recording.steps >= share * least[one.name]]

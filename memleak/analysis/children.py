@@ -43,7 +43,8 @@ def with_children(draft: Result, doubts: list[str], recordings: Sequence[Recordi
             findings.append(finding)
             named = (replace(s, process=name) for s in one.series)
             series += [s for s in named if s not in series]
-    return replace(draft, findings=findings, notes=notes, series=series), doubts
+    coverage = draft.coverage and replace(draft.coverage, processes=1 + len(children))
+    return replace(draft, findings=findings, notes=notes, series=series, coverage=coverage), doubts
 
 
 def _is_restarted(recording: Recording, children: dict[Recording, Child]) -> bool:

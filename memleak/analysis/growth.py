@@ -1,14 +1,18 @@
 """Turns the series of a run into suspects: one for each cause, not one for each symptom."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 from memleak.analysis.trend import Trend, assess, assess_total
 from memleak.model.results import Kind, Resource, Series
 from memleak.model.units import format_exact_bytes
+from memleak.settings import Settings
 
 KIB, MIB = 1024, 1024**2
 HEAPS = ("python", "native")
+PLAIN_RATE = KIB  # a log of numbers that grows by less is only noted
 # Steady growth is convicted here, which gives windows and caches time to fill.
 PATIENCE = 1024
 # For noisy series, and for native caches: oneDNN alone keeps 1,024 kernels, one for each shape it meets.
@@ -80,6 +84,7 @@ class Suspect:
     blocks_per_step: float = 0
     is_count_flat: bool = False  # the number of tensors surely does not grow
     python_per_step: float = 0  # the part of heap growth that lies in Python's own pools
+    heap_per_step: float = 0  # what grows along with these tensors
 
     @property
     def rule(self) -> Rule:
@@ -124,11 +129,11 @@ def describe_rate(resource: str, per_step: float) -> str:
 
 
 def find_suspects(
-    all_series: Sequence[Series], tolerate: Mapping[str, float], *, final: bool
+    all_series: Sequence[Series], settings: Settings, *, final: bool, last_bytes: Mapping[str, int] = {}
 ) -> tuple[list[Suspect], list[str]]:
     """Return what grows or may grow, and notes on the growth that is not held against the workload."""
     series = {(one.name, one.device): _measured_part(one) for one in all_series}
-    everything = [_suspect(series, key, 0, final) for key in series if key[0] in RULES]
+    everything = [_suspect(series, key, 0, final, last_bytes) for key in series if key[0] in RULES]
     growing = [suspect for suspect in everything if suspect.is_growing]
     suspects, notes = list[Suspect](), list[str]()
     for suspect in everything:
@@ -140,15 +145,49 @@ def find_suspects(
             if suspect.is_growing and suspect.name not in HEAPS:
                 notes.append(f"{suspect.subject} also grows, by {rate}, most likely from the same cause.")
             continue
-        if tolerated := suspect.tolerated_rate(tolerate):
-            judged = _suspect(series, (suspect.name, suspect.device), tolerated, final)
+        if tolerated := suspect.tolerated_rate(settings.tolerate):
+            judged = _suspect(series, (suspect.name, suspect.device), tolerated, final, last_bytes)
             if judged.trend.state == "flat":
                 notes.append(f"{suspect.subject} grows by {rate}, which is tolerated.")
                 continue
             suspect = replace(suspect, trend=judged.trend)
-        if suspect.is_growing or suspect.rule.must_settle:
+        is_excused = not settings.strict and _has_settled_enough(series[suspect.name, suspect.device], final)
+        if suspect.name == "tensor":
+            suspect = replace(
+                suspect, heap_per_step=sum(s.trend.per_step for s in growing if s.name in HEAPS)
+            )
+        if suspect.is_growing or (suspect.rule.must_settle and not is_excused):
             suspects.append(suspect)
     return _merge_heaps(suspects, everything), notes
+
+
+def _has_settled_enough(series: Series, final: bool) -> bool:
+    """Say whether a heap that never quite settles, as under a large framework, gains too little to matter."""
+    if series.name not in HEAPS or not (final or series.steps[-1] >= LONG_PATIENCE):
+        return False
+    return _late_gain(series) <= max(PLAIN_RATE * series.steps[-1] / 2, 64 * KIB)
+
+
+def _late_gain(series: Series) -> float:
+    """Return what the floor gained in the second half, less its largest jump, which may be an import."""
+    late = series.values[bisect_right(series.steps, series.steps[-1] / 2) - 1 :]
+    gains = [later - earlier for later, earlier in pairwise(accumulate(reversed(late), min))]
+    return sum(gains) - max(gains, default=0)
+
+
+def smallest_rates(all_series: Sequence[Series]) -> dict[str, float]:
+    """Return by resource about the least growth per step that these samples would have shown."""
+    rates: dict[str, float] = {}
+    for one in (_measured_part(one) for one in all_series if one.name in ("tensor", *HEAPS)):
+        rule = RULES[one.name]
+        if one.steps and one.steps[-1]:
+            noise = assess(
+                one.steps, one.values, allowance=rule.allowance, slack=rule.slack, final=True
+            ).noise
+            hidden = max(rule.slack + 2 * noise, _late_gain(one) if one.name in HEAPS else 2)
+            rate = float(f"{rule.allowance + 2 * hidden / one.steps[-1]:.2g}")
+            rates[one.name] = max(rates.get(one.name, 0), rate)
+    return rates
 
 
 def _measured_part(series: Series) -> Series:
@@ -156,12 +195,23 @@ def _measured_part(series: Series) -> Series:
     return replace(series, steps=series.steps[start:], values=series.values[start:])
 
 
-def _suspect(series: Mapping[_Key, Series], key: _Key, tolerated: float, final: bool) -> Suspect:
+def _suspect(
+    series: Mapping[_Key, Series], key: _Key, tolerated: float, final: bool, last_bytes: Mapping[str, int]
+) -> Suspect:
     one, rule = series[key], RULES[key[0]]
     allowance, slack, is_count = max(rule.allowance, tolerated), rule.slack, one.unit == "count"
     if one.name == "copied":
         return Suspect(*key, assess_total(one.steps, one.values, allowance=allowance, slack=slack))
-    trend = assess(one.steps, one.values, allowance=allowance, slack=slack, is_count=is_count, final=final)
+    last = last_bytes.get(one.device) if one.name == "tensor" else None
+    trend = assess(
+        one.steps,
+        one.values,
+        allowance=allowance,
+        slack=slack,
+        is_count=is_count,
+        final=final,
+        last_value=last,
+    )
     blocks = series.get(("blocks", one.device)) if one.name == "tensor" else None
     if blocks is None or (tolerated and not trend.noise):
         return Suspect(*key, trend)
@@ -179,6 +229,8 @@ def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
     if suspect.name in HEAPS:
         explained = sum(cause.blocks_per_step for cause in growing) * _HEAP_PER_KEPT["blocks"]
         explained += sum(cause.trend.per_step * _HEAP_PER_KEPT.get(cause.name, 0) for cause in growing)
+        # jemalloc and tcmalloc round a block up by as much as a quarter.
+        explained += sum(cause.trend.per_step for cause in growing if cause.key == "tensor cpu") / 4
         return explained > 0 and suspect.trend.per_step <= explained
     if suspect.name == "copied":  # new memory first fills the inherited heap's holes
         others = (cause.trend.per_step for cause in growing if cause.name in ("tensor", "python", "native"))

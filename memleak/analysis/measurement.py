@@ -5,10 +5,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 from memleak.analysis.cases import Case, cases_of, final_suspects
-from memleak.analysis.growth import FRAGMENTATION_HINT, PATIENCE, RULES, describe_rate
+from memleak.analysis.findings import finding_of
+from memleak.analysis.growth import FRAGMENTATION_HINT, PATIENCE, RULES, describe_rate, smallest_rates
 from memleak.analysis.limits import limit_findings
-from memleak.analysis.trend import MAX_STEPS, MIN_STEPS, assess
-from memleak.model.results import Finding, Result, Series
+from memleak.analysis.staying import add_what_stays
+from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_STEPS, assess
+from memleak.model.results import Coverage, Finding, Result, Series
 from memleak.recording.capture import Recording
 from memleak.recording.records import Stop
 
@@ -21,6 +23,7 @@ _CUT_SHORT = {
     Stop.PEER: "another rank had to stop",
 }
 _ENDED = {Stop.ENDED: "{subject} ended", Stop.INTERRUPTED: "it was interrupted"}
+_SLOW_SECONDS = 10  # a run that took this long passes on a few steps, if its exact counters are flat
 Examined = tuple[Result, list[str]]
 
 
@@ -40,11 +43,17 @@ def examine(recording: Recording) -> Examined:
     for finding in limit_findings(draft.metrics, {} if status.is_helper else settings.limits, draft.device):
         draft.findings.append(replace(finding, sites=status.peak_sites.get(finding.metric or "", [])))
     draft.findings.extend(status.facts.findings)
+    add_what_stays(draft, recording, {suspect.key for suspect in suspects})
 
-    if not draft.findings and steps < MIN_STEPS and steps == (settings.steps or steps):
-        doubts.append(f"A pass needs at least {MIN_STEPS} measured steps, and this run had {steps}.")
-        doubts.append(_how_to_run(MIN_STEPS, recording))
-    elif not draft.findings and steps >= MIN_STEPS and (unsure := [s for s in suspects if not s.is_growing]):
+    is_cut_short = status.stop is Stop.TIME
+    coverage = Coverage(steps, round(status.seconds, 2), 1, smallest_rates(recording.series), is_cut_short)
+    draft = replace(draft, coverage=coverage, holders=status.holders)
+    is_slow = settings.steps is None and (is_cut_short or status.seconds > _SLOW_SECONDS)
+    least = LEAST_STEPS if is_slow else MIN_STEPS
+    if not draft.findings and steps < least and steps == (settings.steps or steps):
+        doubts.append(f"A pass needs at least {least} measured steps, and this run had {steps}.")
+        doubts.append(_how_to_run(least, recording))
+    elif not draft.findings and steps >= least and (unsure := [s for s in suspects if not s.is_growing]):
         doubts += [f"{suspect.subject} {suspect.trend.doubt}." for suspect in unsure]
         doubts.append(_how_to_run(4 * steps, recording))
     doubts += status.doubts
@@ -52,21 +61,24 @@ def examine(recording: Recording) -> Examined:
         doubts.append(f"Only {steps:,} of the {settings.steps:,} steps ran.")
     if status.stop and (cause := (_CUT_SHORT | _ENDED).get(status.stop)):
         cause = cause.format(settings=settings, status=status, subject=recording.plan.subject.lower())
-        if doubts or (draft.findings and status.stop in _CUT_SHORT):
-            remarks = notes if draft.findings else doubts
+        if doubts or (status.stop in _CUT_SHORT and (draft.findings or not recording.plan.pass_seconds)):
+            remarks = notes if draft.findings or not doubts else doubts
             remarks.insert(0, f"The run ended after {steps:,} steps because {cause}.")
     notes += status.facts.notes
     return draft, list(dict.fromkeys(doubts))
 
 
 def _add_case(draft: Result, doubts: list[str], case: Case, recording: Recording) -> None:
-    if excuse := case.excuse(recording.plan.settings.tolerate):
+    if excuse := case.excuse():
         draft.notes.append(excuse)
     elif (remaining := case.steps_until_bound) is not None:
         doubts.append(f"{case.suspect.subject} is still growing. {case.describe_bound()}")
         doubts.append(_how_to_run(2 * (case.steps_run + remaining), recording))
+    elif case.is_scoped and recording.status.stop in (Stop.STEPS, Stop.INTERRUPTED):
+        holder = case.evidence.retainers[0]
+        doubts.append(f"{case.suspect.subject} is growing in {holder}, which goes when that call returns.")
     else:
-        draft.findings.append(case.finding(_rounded_rate(case, recording.series)))
+        draft.findings.append(finding_of(case, _rounded_rate(case, recording.series)))
         if case.evidence.ignored_sites:
             draft.notes.append(case.ignored_note())
     if case.evidence.failure:

@@ -1,18 +1,22 @@
 """Tells a measured process what to do next: go on, trace, diagnose or stop."""
 
 import logging
+import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from memleak.analysis.cases import Case, cases_of, current_suspects, final_suspects
 from memleak.analysis.growth import Suspect, describe_rate
-from memleak.analysis.trend import MAX_STEPS, MIN_ADAPTIVE_STEPS
+from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_ADAPTIVE_STEPS, MIN_STEPS
 from memleak.recording.capture import Recording
-from memleak.recording.records import Stop
+from memleak.recording.records import Plan, Stop
 
 CHECK_SECONDS = 0.1  # between two checks of the time and the headroom, where memleak takes the steps
 _FIRST_REVIEW = 4
 _HEAP_WARM_UP = 16  # steps
+# Further diagnoses of a script wait while those so far have taken more than this share of its time.
+_OWN_SHARE = 0.1
 _NEVER = 2**62
 _log = logging.getLogger("memleak")
 
@@ -31,13 +35,15 @@ class Instruction:
 
 
 class Reviewer:
-    """Reviews one process's series each time its steps have doubled, and remembers what it suspects."""
+    """Reviews one process's series at growing intervals, and remembers what it suspects."""
 
     def __init__(self, *, may_die: bool = False) -> None:
         """A process that `may_die` has its tensors diagnosed early, so that its capture has their lines."""
         self._may_die = may_die
         self.suspects: list[Suspect] = []
         self._traced: set[str] = set()
+        self._growing_since: dict[str, int] = {}  # by a suspect's key
+        self._floor, self._has_risen_late = math.inf, False  # of the CPU's tensors
         self._reviewed_at, self._next_review = 0, _FIRST_REVIEW
         self._checked = (0, 0.0)  # steps and seconds
         self._has_concluded = False
@@ -66,9 +72,14 @@ class Reviewer:
         return Instruction(wait, self._reviewed_at, self._next_review, None, sorted(self._traced), due)
 
     def _review(self, recording: Recording) -> None:
-        self._reviewed_at = recording.steps
-        self._next_review = 1 << recording.steps.bit_length()
+        earlier, step = self._reviewed_at, recording.steps
+        self._reviewed_at, self._next_review = step, 1 << step.bit_length()
+        if recording.plan.is_script:  # it may end at any step, and a leak that starts late needs its line
+            self._next_review = min(self._next_review, step + max(MIN_ADAPTIVE_STEPS, step // 8))
+            self._note_floor(recording, earlier)
         self.suspects = current_suspects(recording)
+        keys = (suspect.key for suspect in self.suspects if suspect.is_growing or suspect.trend.period)
+        self._growing_since = {key: self._growing_since.get(key, step) for key in keys}
         for suspect in self.suspects:
             rate = describe_rate(suspect.rule.resource, round(suspect.trend.per_step, 2))
             growth = f"grows by {rate}; a cache would have filled by step {suspect.patience:,}"
@@ -77,11 +88,19 @@ class Reviewer:
         if not self.suspects:
             log(recording, f"nothing grows; a pass needs {MIN_ADAPTIVE_STEPS} steps")
 
+    def _note_floor(self, recording: Recording, since: int) -> None:
+        for one in (one for one in recording.series if (one.name, one.device) == ("tensor", "cpu")):
+            floor = min(one.values[bisect_right(one.steps, since) :], default=self._floor)
+            self._has_risen_late |= since >= MIN_STEPS and floor > self._floor
+            self._floor = floor
+
     def _choose_traced(self) -> None:
         """Trace the devices whose tensors rise, for as long as they are suspected."""
         tensors = [suspect for suspect in self.suspects if suspect.name == "tensor"]
         rising = {suspect.device for suspect in tensors if suspect.is_growing or not suspect.trend.noise}
         self._traced = rising | (self._traced & {suspect.device for suspect in tensors})
+        if self._has_risen_late:  # the next rise may be an epoch away, and tracing the CPU costs little
+            self._traced.add("cpu")
 
     def _is_ripe(self, recording: Recording, suspect: Suspect) -> bool:
         """Say whether it has grown for longer than a cache would."""
@@ -89,13 +108,20 @@ class Reviewer:
         return is_adaptive and self._reviewed_at >= suspect.patience
 
     def _is_due(self, recording: Recording, suspect: Suspect) -> bool:
-        last = recording.status.examined_at.get(suspect.key, 0)
-        if suspect.name == "tensor":
-            is_early_wanted = recording.status.may_end or self._may_die
+        status, since = recording.status, self._growing_since.get(suspect.key)
+        last, is_tensor = status.examined_at.get(suspect.key, 0), suspect.name == "tensor"
+        if since is None or not (suspect.is_growing or suspect.device in self._traced):
+            return False
+        if is_tensor:
+            is_early_wanted = status.may_end or self._may_die or self._reviewed_at >= MIN_STEPS
         else:
-            is_early_wanted = recording.status.may_end and self._reviewed_at >= _HEAP_WARM_UP
+            is_early_wanted = status.may_end and self._reviewed_at >= _HEAP_WARM_UP
+        if is_early_wanted and (not last or (is_tensor and last < since)):
+            return True
+        if recording.plan.is_script and status.own_seconds > _OWN_SHARE * status.seconds:
+            return False
         has_ripened = self._is_ripe(recording, suspect) and last < suspect.patience
-        return suspect.is_growing and (has_ripened or (is_early_wanted and self._reviewed_at >= 4 * last))
+        return has_ripened or (is_early_wanted and (self._reviewed_at >= 4 * last or last < since))
 
     def _wait(self, recording: Recording) -> int:
         status, plan = recording.status, recording.plan
@@ -116,6 +142,9 @@ class Reviewer:
             return Stop.SETTLED
         if status.seconds > settings.max_time:
             return Stop.TIME
+        is_slow = status.seconds > (recording.plan.pass_seconds or math.inf)
+        if is_slow and not self.suspects and self._reviewed_at >= LEAST_STEPS:
+            return Stop.TIME
         if any(case.steps_until_bound is not None for case in growing):
             return None
         if status.has_grown_plenty and growing:
@@ -127,7 +156,7 @@ class Reviewer:
         status, settings = recording.status, recording.plan.settings
         if not all(self._is_ripe(recording, case.suspect) for case in growing):
             return False
-        held = [case for case in growing if not case.excuse(settings.tolerate)]
+        held = [case for case in growing if not case.excuse()]
         if not held:
             return len(growing) == len(self.suspects) and self._reviewed_at >= MIN_ADAPTIVE_STEPS
         affordable = status.taken * (settings.max_time - status.seconds) / max(status.seconds, 1e-9)
@@ -136,12 +165,16 @@ class Reviewer:
 
     def is_sure_of_a_leak(self, recording: Recording) -> bool:
         """Say whether diagnosed growth has outlasted any cache, or will use up the memory before it could."""
-        return not recording.status.is_diagnosing and any(
+        return not (recording.status.is_diagnosing or recording.status.stop) and any(
             case.suspect.key in recording.status.evidence
-            and not case.excuse(recording.plan.settings.tolerate)
-            and (self._is_ripe(recording, case.suspect) or case.runs_out_within(4 * case.suspect.patience))
+            and not (case.excuse() or case.is_scoped)
+            and (self._has_lasted(case.suspect) or case.runs_out_within(4 * case.suspect.patience))
             for case in cases_of(recording, [suspect for suspect in self.suspects if suspect.is_growing])
         )
+
+    def _has_lasted(self, suspect: Suspect) -> bool:
+        """Growth is recognised some time after it began, so it need not have been seen for all that long."""
+        return self._reviewed_at - self._growing_since[suspect.key] >= 0.75 * suspect.patience
 
     def _after_stop(self, recording: Recording) -> Instruction:
         """Have the final suspects diagnosed. Any further steps only serve that."""
@@ -154,11 +187,26 @@ class Reviewer:
             # Heap diagnoses are slow, so one that is recent enough is not made again.
             recent = [key for key, step in status.examined_at.items() if step >= recording.steps / 4]
             due = [s for s in self.suspects if s.is_growing and (s.name == "tensor" or s.key not in recent)]
+            due = [s for s in due if not (s.key in status.evidence and _has_let_go(recording, s))]
         self._has_concluded = True
         has_own_peers = plan.is_script and plan.rank is not None  # which would not take the same steps
-        may_step = not (status.has_ended or status.danger or has_own_peers)
+        is_late = status.seconds > seconds_allowed(plan)
+        may_step = not (status.has_ended or status.danger or has_own_peers or is_late)
         wait = 0 if due else 1 if status.is_diagnosing and may_step else None
         return replace(self._instruction(recording, wait, due), may_step=may_step)
+
+
+def seconds_allowed(plan: Plan) -> float:
+    """Return how long a workload may be stepped in all. A diagnosis gets a little beyond `max_time`."""
+    is_bounded = plan.settings.steps is None and not plan.is_script
+    return plan.settings.max_time + max(3, plan.settings.max_time / 10) if is_bounded else math.inf
+
+
+def _has_let_go(recording: Recording, suspect: Suspect) -> bool:
+    """Say whether the growth went with the workload's end, so that nothing is left to look at."""
+    level = recording.status.last_bytes.get(suspect.device)
+    sizes = next((s.values for s in recording.series if (s.name, s.device) == ("tensor", suspect.device)), [])
+    return level is not None and level < (sizes[-1] + min(sizes[len(sizes) // 2 :])) / 2
 
 
 def in_lockstep(wanted: Sequence[Instruction], *, has_lost_peer: bool = False) -> list[Instruction]:

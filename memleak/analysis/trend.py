@@ -14,6 +14,7 @@ from typing import Literal
 
 # Fewer flat steps than this say too little for a pass.
 MIN_STEPS = 32
+LEAST_STEPS = 8  # for any finding about growth, and for a pass when steps are slow
 # An adaptive run does not pass sooner, so that growth which starts late or comes rarely is seen.
 MIN_ADAPTIVE_STEPS = 128
 # A floor that wobbles needs this many steps to settle.
@@ -27,6 +28,7 @@ _RISES = 5
 # With this many rises in its second half, growth is steady enough to overlook one outlier.
 _DENSE = 16
 _NOISE_BLOCKS = 16
+_TOO_SELDOM = "rises at regular intervals, but too seldom to be sure"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Trend:
     noise: float = 0  # how far the floor wobbles
     is_rough: bool = False  # swings blur the rate
     doubt: str = ""
+    period: int | None = None  # of rises that come at intervals
+    acceleration: float = 0  # by how much the rate rises in a step
 
 
 def assess(
@@ -48,16 +52,22 @@ def assess(
     slack: float = 0,
     is_count: bool = False,
     final: bool = False,
+    last_value: float | None = None,
 ) -> Trend:
     """Judge the samples from step 0 on.
 
     `allowance` is the growth per step that does not count, and `slack` a total that does not.
     `final` says that no more steps will come, so that waiting for better evidence is no option.
+    `last_value` is from after the last step, and can only confirm a rise that was due.
     """
     if len(steps) < 2 or max(values) - min(values) <= slack:
         return Trend("flat")
     floor = _Floor(steps, values, allowance, slack)
-    return floor.growth() or floor.calm(is_count, final)
+    if growing := floor.growth():
+        return growing
+    if periodic := floor.periodic_growth(last_value):
+        return periodic if final else replace(periodic, state="doubt", doubt=_TOO_SELDOM)
+    return floor.calm(is_count, final)
 
 
 def assess_total(steps: Sequence[int], values: Sequence[float], *, allowance: float, slack: float) -> Trend:
@@ -115,13 +125,21 @@ class _Floor:
             # A climb that an earlier one matches in height and pace is one more tooth of a saw.
             climb = values[last] - values[trough]
             pace = climb / (self.length - self.steps[trough])
-            if climb <= 1.1 * largest and fall <= 2 * pace * self.steps[trough]:
+            # After two teeth or more, it may also be a longer one, as when prompts ask for more tokens.
+            leeway = 5 if sum(size >= largest / 10 for size, _ in falls) > 1 else 1.1
+            is_alike = climb <= 1.1 * largest or self._climbed_alike(trough, fall, pace)
+            if climb <= leeway * largest and is_alike and fall <= 2 * pace * self.steps[trough]:
                 self.is_mid_tooth = True
                 return trough
             if falls[-1][1] < tail and all(self.steps[i] < self.length / 2 for _, i in falls):
                 return last
         is_record = values[last] - max(values[:tail], default=values[last]) > self.threshold
         return last if is_record and trough < tail else tail
+
+    def _climbed_alike(self, trough: int, fall: float, pace: float) -> bool:
+        """Say whether what fell at `trough` had been collected at about this pace."""
+        start = self._index(self.steps[trough] - fall / pace)
+        return abs(self.values[start] - self.values[trough]) <= fall / 4
 
     def _rates(self, marks: Sequence[int]) -> list[float]:
         levels, steps = self.levels, self.steps
@@ -164,12 +182,42 @@ class _Floor:
         is_rough = exact is None and (self.noise > 0 or self.teeth >= _RISES)
         excess = exact or (is_rough and self._rate_of_minima(self.steps[first] / 2)) or estimate
         growing = Trend("growing", self.allowance + excess, gap, noise=self.noise, is_rough=is_rough)
+        growing = replace(growing, period=self._period(self.rises[-count:]))
         is_smooth = is_continuous and rates == sorted(rates)  # a rise on every step, and ever faster
+        if count >= _DENSE and all(later > 1.05 * rate for rate, later in pairwise(rates)):
+            acceleration = (rates[-1] - rates[0]) / (0.75 * span)
+            growing = replace(growing, per_step=self.allowance + rates[-1], acceleration=acceleration)
         if is_clockwork or is_smooth or self._keeps_pace(rates, first, is_dense=count >= _DENSE):
             return growing
         if self.length >= MIN_SLOWING_STEPS and self._gains_in_every_doubling():
             return replace(growing, is_slowing=True)
         return None
+
+    def _period(self, rises: Sequence[int]) -> int | None:
+        """Return the interval between these rises, if it is regular and longer than that between samples."""
+        gaps = [self.steps[b] - self.steps[a] for a, b in pairwise(rises)]
+        is_regular = max(gaps) <= 1.35 * min(gaps) and all(b - a > 1 for a, b in pairwise(rises))
+        return round(median(gaps)) if is_regular else None
+
+    def periodic_growth(self, last_value: float | None) -> Trend | None:
+        """Find three or more like rises at like intervals, as from something that each epoch keeps."""
+        # The newest rise counts too, though it has had no time to fall: it only has to match the others.
+        gains = {i: b - a for i, (a, b) in enumerate(pairwise(self.levels), start=1) if b > a}
+        least = max(max(gains.values(), default=0) / 4, self.threshold)
+        rises = [i for i, gain in gains.items() if gain > least][-_RISES:]
+        if len(rises) < 2 or (period := self._period(rises)) is None or period < LEAST_STEPS:
+            return None
+        first, *sizes = (gains[i] for i in rises)
+        size, quiet = median(sizes), self.length - self.steps[rises[-1]]
+        margin = 0.02 * size + self.threshold + 0.1 * self.allowance * period
+        is_due = last_value is not None and quiet >= 0.8 * period
+        is_confirmed = is_due and (last_value or 0) - self.values[-1] >= size - margin
+        others = sum(gain for i, gain in gains.items() if i > rises[0] and i not in rises)
+        # The first may also bring names that are bound then.
+        is_alike = first >= size - margin and max(sizes) - min(sizes) <= margin and others <= size / 4
+        if len(rises) + is_confirmed < 3 or not is_alike or quiet > 1.35 * period or size < 4 * margin:
+            return None
+        return Trend("growing", size / period + self.allowance, period, noise=self.noise, period=period)
 
     def _keeps_pace(self, rates: Sequence[float], first: int, *, is_dense: bool) -> bool:
         """Say whether uneven growth is as fast at the end as it was before."""
@@ -235,7 +283,7 @@ class _Floor:
         if not final and 0 < self.teeth < _RISES and self.last_trough > self.length / 2:
             return "has just dropped, which would hide a leak"
         if self._has_regular_rises():
-            return "rises at regular intervals, but too seldom to be sure"
+            return _TOO_SELDOM
         top = self.levels[self.end]
         # A few long teeth make much noise, yet their troughs can be compared exactly.
         threshold = self.slack if not final and 0 < self.teeth < _RISES + 2 else self.threshold

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from memleak.analysis.children import with_children
+from memleak.analysis.evaluation import with_evaluation
 from memleak.analysis.measurement import examine
 from memleak.model.results import Result, decide
 from memleak.recording.capture import UNSET, Recording
@@ -25,7 +26,13 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     plan, status, failure = recording.plan, recording.status, recording.status.failure
     if status.is_refused:
         return replace(status.facts, rank=plan.rank)
-    draft, doubts = with_children(*examine(recording), children)
+    draft, doubts = with_children(
+        *examine(recording), [one for one in children if not one.status.is_evaluation]
+    )
+    # While the job runs, training may yet go on and free what an evaluation has collected.
+    if recording.header.is_finished or (ending and ending.cause is not Cause.NOTHING):
+        for evaluation in (one for one in children if one.status.is_evaluation and one.steps):
+            draft = with_evaluation(draft, evaluation)
     if plan.is_script and not draft.counted:
         advice = "Name a function with --step-on, or call memleak.step() in the loop."
         missing = f"{plan.step_on} was never called, so no step was seen."

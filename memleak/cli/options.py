@@ -27,6 +27,7 @@ _OPTIONS = {
     "limit": {"multiple": True, "metavar": "METRIC=VALUE", "help": "Fail above this, like peak_bytes=64MiB."},
     "tolerate": {"multiple": True, "metavar": "RESOURCE=RATE", "help": "Accept this growth per step."},
     "ignore": {"multiple": True, "metavar": "SITE", "help": "Only note growth from FILE[:LINE] or a module."},
+    "strict": {"is_flag": True, "default": None, "help": "Fail slow growth of plain Python data too."},
 }
 
 snapshot_option = click.option("--snapshot", metavar="FILE", help="On a finding, save a CUDA snapshot.")
@@ -73,7 +74,7 @@ def as_arguments(flags: dict[str, Any]) -> list[str]:
         if isinstance(value, dict):
             value = tuple(f"{key}={item}" for key, item in value.items())
         for item in value if isinstance(value, tuple) else () if value is None else (value,):
-            arguments += [option, str(item)]
+            arguments += [option] if item is True else [option, str(item)]
     return arguments
 
 
@@ -87,6 +88,7 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
             flags = {name: options.pop(name) for name in names}
             flags["limits"] = parse_pairs("limit", flags.pop("limit"))
             flags["tolerate"] = parse_pairs("tolerate", flags["tolerate"])
+            flags["strict"] = flags["strict"] or None
             function(flags=flags, **options)
 
         return with_options(command, {name: _OPTIONS[name] for name in names} | {"verbose": _VERBOSE})

@@ -1,27 +1,35 @@
 """Runs the diagnoses that the reviewer asks for, one at a time and along with the workload's steps."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
 from memleak.analysis.growth import Suspect
+from memleak.analysis.review import seconds_allowed
 from memleak.diagnosis.host_growth import investigate_host
-from memleak.diagnosis.investigation import Investigation
+from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation
 from memleak.diagnosis.sites import Places
 from memleak.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
+from memleak.diagnosis.walk import Walk
 from memleak.probes.collector import collector_paused
-from memleak.recording.records import Evidence, Status
+from memleak.recording.records import Evidence, Plan, Status
 from memleak.recording.sampler import Sampler
 
 _HOST_SERIES = ("python", "native", "copied", "shared", "fd", "thread", "process")
+_ABOUT_HOLDERS = (
+    *("retainers", "is_named", "hint", "bound", "is_cache"),
+    *("graph_nodes", "is_plain", "local_depth", "is_library_local"),
+)
 
 
 class Diagnoser:
     """Traces devices, examines suspects, and puts what it finds into the status."""
 
-    def __init__(self, sampler: Sampler, status: Status, ignore: Sequence[str]) -> None:
+    def __init__(self, sampler: Sampler, status: Status, plan: Plan) -> None:
         self.workload: object = None
-        self._sampler, self._status, self._ignore = sampler, status, ignore
+        self._sampler, self._status, self._plan, self._ignore = sampler, status, plan, plan.settings.ignore
         self._trackers: dict[str, SiteTracker] = {}
         self._queue: deque[Suspect] = deque()
         self._current: tuple[Suspect, Investigation] | None = None
@@ -33,6 +41,15 @@ class Diagnoser:
     @property
     def tracing_grows_heap(self) -> bool:
         return any(tracker.probe.tracing_grows_heap for tracker in self._trackers.values())
+
+    @property
+    def _window(self) -> float:
+        """The seconds for which steps may be slowed by tracing. A script's time is not memleak's to spend."""
+        return (
+            min(PHASE_SECONDS, max(0.25, self._status.seconds / 50))
+            if self._plan.is_script
+            else PHASE_SECONDS
+        )
 
     def close(self) -> None:
         if self._current:
@@ -92,13 +109,14 @@ class Diagnoser:
         if can_step and suspect.name in _HOST_SERIES:
             readers = sampler.host.readers | sampler.host.heaps
             read = readers.get("native" if suspect.name == "python" else suspect.name) or readers["python"]
-            return investigate_host(suspect, read, places, self.workload, sampler.collect)
+            return investigate_host(suspect, read, places, self.workload, sampler.collect, self._window)
         return None
 
     def _resume(self, has_stepped: bool | None) -> None:
         if self._current is None:
             return
         suspect, investigation = self._current
+        Walk.latest = time.monotonic() + max(3, seconds_allowed(self._plan) - self._status.seconds)
         try:
             with collector_paused():
                 investigation.send(has_stepped)  # type: ignore[arg-type]
@@ -107,11 +125,14 @@ class Diagnoser:
             evidence = end.value
         except Exception as error:  # the verdict stands without its explanation
             evidence = Evidence(failure=f"{type(error).__name__}: {error}")
+        finally:
+            Walk.latest = math.inf
         self._current = None
         earlier = self._status.evidence.get(suspect.key)
         # A workload that has ended has let go of its names.
         if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):
-            kept = {name: getattr(earlier, name) for name in ("retainers", "is_named", "hint", "bound")}
+            kept = {name: getattr(earlier, name) for name in _ABOUT_HOLDERS}
             evidence = replace(evidence, **kept)
+        evidence.kept_at = evidence.kept_at or (earlier.kept_at if earlier else None)
         if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:
             self._status.evidence[suspect.key] = evidence

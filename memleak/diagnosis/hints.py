@@ -2,6 +2,7 @@
 
 import re
 import types
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +14,14 @@ from memleak.model.units import format_bytes
 
 DETACH = "A tensor is kept with its autograd graph attached. Keep tensor.detach() or tensor.item() instead."
 CALLBACK = "Something such as atexit keeps this function and all that it closes over. Register it only once."
+NODE_HOOK = (
+    "A hook on a grad_fn refers to that node's own output, a loop through C++ that is never collected. "
+    "Let the hook see only a detached tensor, or call remove() on its handle."
+)
+CREATE_GRAPH = (
+    "backward(create_graph=True) gives each gradient a graph, and ties the leaf to it. "
+    "Use torch.autograd.grad(), or set .grad to None after each step."
+)
 HANDLES = "Each of these objects can hold tensors out of Python's sight. Drop them when done."
 CPP_ONLY = (
     "Look for a C++ cache or graph that outlives the step: autocast switched on without its context manager, "
@@ -39,6 +48,8 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
     if any(is_keyed_by_id(thing, known) for thing in things):
         advice = "Remove entries after use, or key it weakly."
         return f"This table is keyed by id(), which differs for each new object or view. {advice}"
+    if (".grad", ".grad_fn") in pairwise(path.labels):
+        return CREATE_GRAPH
     if any(map(is_node_type, kinds)):
         return DETACH
     if ".param_groups" in labels and any(issubclass(kind, torch.optim.Optimizer) for kind in kinds):
@@ -71,8 +82,7 @@ def hint_for_loop(loop: Path) -> str:
     if all(issubclass(type(thing), (type, tuple)) for thing in loop.things):
         return "Every class refers to itself. Define it once, outside the function, and pass it the data."
     if ".grad" in loop.labels:
-        advice = "Use torch.autograd.grad(), or set .grad to None."
-        return f"backward(create_graph=True) ties a leaf to its own gradient. {advice}"
+        return CREATE_GRAPH
     for thing, label in zip(loop.things, loop.labels, strict=False):
         if issubclass(type(thing), torch.autograd.function.FunctionCtx):
             if label == "saved":

@@ -1,8 +1,10 @@
 """A diagnosis in progress. It is a generator, since memleak may not own the loop that takes the steps."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Generator
 
+from memleak.model.stacks import Stack
 from memleak.recording.records import Evidence
 
 # No phase of a diagnosis runs further steps for longer than this.
@@ -10,6 +12,7 @@ PHASE_SECONDS = 5.0
 
 # An investigation yields whenever it needs the workload to take a step, and is sent whether one was taken.
 Investigation = Generator[None, bool, Evidence]
+Gains = Generator[None, bool, tuple[int, Counter[Stack]]]  # the steps taken, and what each stack gained
 Collect = Callable[[], None]  # runs the cycle collector
 
 

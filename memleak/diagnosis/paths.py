@@ -39,6 +39,7 @@ class Path:
     labels: list[str] = field(default_factory=list)  # labels[i] leads from things[i] to things[i + 1]
     bound: Bound | None = None
     has_collection: bool = False
+    is_cache: bool = False  # the first collection on it is a table with no bound
 
     @property
     def shape(self) -> str:
@@ -128,6 +129,13 @@ def _is_namespace(owner: Any, label: str, table: Any) -> bool:
     return label in _MODULE_TABLES or is_class_body or table is _instance_dict(owner)
 
 
+def is_collection(owner: Any, thing: Any) -> bool:
+    """Say whether `thing` holds items, and is not merely where its owner keeps its attributes."""
+    if type(thing) not in (dict, OrderedDict):
+        return _capacity(thing) is not None and not (type(thing) is tuple and len(thing) <= _FEW)
+    return not _is_namespace(owner, _attribute_of(owner, thing) or "", thing)
+
+
 def _capacity(thing: Any) -> tuple[int, int | None] | None:
     """Return the items and the most items of a collection or a cache."""
     if type(thing) is LRU_CACHE:
@@ -138,7 +146,7 @@ def _capacity(thing: Any) -> tuple[int, int | None] | None:
     return length, deque.maxlen.__get__(thing) if issubclass(type(thing), deque) else None
 
 
-def _chain_length(node: Any) -> int:
+def chain_length(node: Any) -> int:
     seen, pending = {id(node): node}, [node]
     while pending and len(seen) < 1_000_000:
         for label, target in named_links(pending.pop()):
@@ -188,13 +196,15 @@ class PathWriter:
 
     def _graph(self, node: Any) -> str:
         if id(node) not in self._chains:
-            self._chains[id(node)] = _chain_length(node)
+            self._chains[id(node)] = chain_length(node)
         nodes = self._chains[id(node)]
         return f"grad_fn ({nodes:,} chained nodes)" if nodes > 1 else "grad_fn"
 
     def _count(self, thing: Any, segments: list[str], path: Path) -> int | None:
         if (capacity := _capacity(thing)) is None:
             return None
+        is_table = type(thing) is LRU_CACHE or issubclass(type(thing), dict)
+        path.is_cache |= is_table and capacity[1] is None and not path.has_collection
         (items, most), path.has_collection = capacity, True
         if most is not None and items < most and path.bound is None:
             path.bound = Bound(_joined(segments), items, most)

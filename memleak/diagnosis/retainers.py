@@ -1,17 +1,17 @@
 """Finds what keeps given blocks of tensor memory alive."""
 
 import contextlib
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from memleak.devices.tensors import is_tensor, storages_of
-from memleak.diagnosis.hints import CALLBACK, CPP_ONLY, HANDLES, hint_for, hint_for_loop
-from memleak.diagnosis.paths import Path, PathWriter, type_name
-from memleak.diagnosis.walk import Visit, Walk, find_roots, is_opaque_type, referents
+from memleak.devices.tensors import is_node_type, is_tensor, storages_of, tensor_links
+from memleak.diagnosis.hints import CALLBACK, CPP_ONLY, HANDLES, NODE_HOOK, hint_for, hint_for_loop
+from memleak.diagnosis.paths import Path, PathWriter, chain_length, length_of, type_name
+from memleak.diagnosis.walk import LocalName, Visit, Walk, find_roots, is_opaque_type, referents
 from memleak.model.stacks import Block, is_user_file
 from memleak.probes.collector import Collector
 from memleak.recording.records import Evidence
@@ -31,11 +31,11 @@ def addresses_of(thing: Any) -> list[int]:
     return []
 
 
-def add_retainers(evidence: Evidence, blocks: list[Block], workload: object, *, count_grows: bool) -> None:
-    """Fill in the retainers, the hint and any bound."""
+def add_retainers(evidence: Evidence, blocks: Sequence[Block], workload: object, *, count_grows: bool) -> Any:
+    """Fill in the retainers, the hint and any bound. Return the longest collection on the first path."""
     wanted = _sample(blocks)
     if not wanted:
-        return
+        return None
     walk, found = Walk(), dict[int, Visit]()
 
     def search(roots: Iterable[tuple[str, Any]], into_libraries: bool) -> float:
@@ -55,8 +55,10 @@ def add_retainers(evidence: Evidence, blocks: list[Block], workload: object, *, 
         search(libraries, True)
 
     writer, sizes, examples = PathWriter(), Counter[str](), dict[str, Path]()
+    roots: dict[str, str] = {}
     for address, visit in found.items():
         path = writer.write_from_root(visit)
+        roots.setdefault(path.shape, visit.path()[0].name)
         examples.setdefault(path.shape, path)
         sizes[path.shape] += wanted[address]
     ranked: list[tuple[int, str, Path | None]]
@@ -64,7 +66,7 @@ def add_retainers(evidence: Evidence, blocks: list[Block], workload: object, *, 
     unreached, orphan_hint = sum(size for address, size in wanted.items() if address not in found), None
     if unreached > 0.1 * sum(wanted.values()):
         addresses = {block.address for block in blocks} - set(found)
-        text, orphan_hint = _explain_unreached(addresses, walk, handles)
+        text, orphan_hint = explain_unreached(addresses, walk, handles)
         ranked.append((unreached, text, None))
     ranked.sort(key=lambda entry: -entry[0])
     # The latest step's own results are alive too, and would only distract.
@@ -73,9 +75,24 @@ def add_retainers(evidence: Evidence, blocks: list[Block], workload: object, *, 
     top = ranked[0][2]
     evidence.is_named = top is not None
     evidence.hint = hint_for(top, walk.visits, count_grows=count_grows) if top else orphan_hint
+    locals_ = [name for _, _, path in ranked if path and isinstance(name := roots[path.shape], LocalName)]
+    if len(locals_) == len(ranked):
+        evidence.local_depth = min(name.depth for name in locals_)
+        evidence.is_library_local = all(name.is_library and name.depth for name in locals_)
     bounds = [path.bound if path else None for _, _, path in ranked]
     if all(bounds):
         evidence.bound = max(filter(None, bounds), key=lambda bound: bound.capacity / max(1, bound.items))
+    if top is None:
+        return None
+    evidence.is_cache, evidence.graph_nodes = top.is_cache, _graph_nodes(top)
+    return max(top.things, key=lambda thing: length_of(thing) or 0) if top.has_collection else None
+
+
+def _graph_nodes(path: Path) -> int:
+    nodes = [thing for thing in path.things if is_node_type(type(thing))]
+    links = tensor_links(path.things[-1]) if is_tensor(path.things[-1]) else []
+    nodes += [node for label, node in links if label == ".grad_fn"]
+    return chain_length(nodes[0]) if nodes else 0
 
 
 def _sample(blocks: Sequence[Block]) -> dict[int, int]:
@@ -99,7 +116,7 @@ def _pile_of_handles(walk: Walk) -> Path | None:
     return PathWriter().write_from_root(pile[0]) if len(pile) >= _MANY_HANDLES else None
 
 
-def _explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) -> tuple[str, str | None]:
+def explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) -> tuple[str, str | None]:
     """It looks at a sample of the nameless tensors, so `unreached` must be whole, not another sample."""
     if not walk.is_complete:
         return "unknown: the search ended at its limit before it reached these tensors", None
@@ -120,10 +137,18 @@ def _explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) ->
     for function in objects:
         is_callback = type(function) is FunctionType and is_nameless(function)
         if is_callback and (path := _path_from_callback(function, unreached, walk)):
+            if _graph_nodes(path) and _is_in_hook_table(function, objects):
+                return f"a hook on a grad_fn, which its own tensor keeps alive: {path.text}", NODE_HOOK
             return f"a callback that only C code refers to: {path.text}", CALLBACK
     if handles:
         return f"C++, probably through {handles.text}", HANDLES
     return "C++ alone: no Python name reaches these tensors", CPP_ONLY
+
+
+def _is_in_hook_table(function: FunctionType, objects: list[Any]) -> bool:
+    """A node keeps its hooks in a dict, by the numbers of their handles."""
+    tables = (thing for thing in objects if type(thing) in (dict, OrderedDict) and len(thing) < 16)
+    return any(type(key) is int and hook is function for table in tables for key, hook in table.items())
 
 
 def _path_from_callback(function: FunctionType, unreached: set[int], walk: Walk) -> Path | None:

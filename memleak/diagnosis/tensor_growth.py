@@ -6,6 +6,8 @@ from collections import Counter
 from memleak.devices.base import Meter, TensorProbe
 from memleak.diagnosis.hints import hint_for_loop
 from memleak.diagnosis.investigation import PHASE_SECONDS, Collect, Investigation, take_steps
+from memleak.diagnosis.lines import changes_by_line
+from memleak.diagnosis.paths import length_of
 from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
 from memleak.diagnosis.sites import Census, Place, Places, growing_places, has_fallen, reference_census
 from memleak.diagnosis.walk import is_array
@@ -71,9 +73,13 @@ def investigate_growth(
     # A line that leaks may also allocate what is rightly alive, such as gradients.
     blocks = [block for block in blocks if block.stack in gains or not block.stack] or blocks
     try:
-        add_retainers(evidence, blocks, workload, count_grows=count_grows)
+        keeper = add_retainers(evidence, blocks, workload, count_grows=count_grows)
     except Exception as error:  # the sites are worth having alone
         evidence.failure = f"{type(error).__name__}: {error}"
+        return evidence
+    if evidence.graph_nodes and length_of(keeper):  # the line that stores it is the one to change
+        _, added = yield from changes_by_line(max(2, int(gap)), lambda: length_of(keeper) or 0, 1)
+        evidence.kept_at = next(iter(tracker.places.sites(tracker.places.group(added))), None)
     return evidence
 
 

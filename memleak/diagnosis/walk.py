@@ -6,6 +6,7 @@ It reads objects only through the collector and built-in slots, so none of the u
 import functools
 import gc
 import inspect
+import math
 import sys
 import threading
 import time
@@ -25,6 +26,13 @@ LEAVES = frozenset({str, bytes, bytearray, int, float, complex, bool, type(None)
 _BOOKKEEPING = ("__builtins__", "__loader__", "__spec__", "__cached__", "__doc__")
 
 Root = tuple[str, Any]
+
+
+class LocalName(str):
+    """The name of a local variable, with the place of its frame in its thread's stack."""
+
+    depth = 0  # from the outermost frame, which is 1; it stays 0 on other threads
+    is_library = False
 
 
 def is_array(thing: object) -> bool:
@@ -136,12 +144,16 @@ def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
     """Return the user's names and the libraries' names: closure variables, locals and globals."""
     users, libraries = _own_roots(workload), list[Root]()
     for thread, innermost in sys._current_frames().items():
-        for frame, _ in reversed(list(traceback.walk_stack(innermost))):
-            code = frame.f_code
-            if not is_harness_file(code.co_filename):
-                where = "" if thread == threading.get_ident() else " on another thread"
-                names = [(f"{code.co_name}(){where}: {name}", value) for name, value in locals_of(frame)]
-                (users if is_user_file(code.co_filename) else libraries).extend(names)
+        frames, is_own = (
+            [frame for frame, _ in traceback.walk_stack(innermost)],
+            thread == threading.get_ident(),
+        )
+        for depth, frame in enumerate(reversed(frames), start=1):
+            code, where = frame.f_code, "" if is_own else " on another thread"
+            for name, value in () if is_harness_file(code.co_filename) else locals_of(frame):
+                local = LocalName(f"{code.co_name}(){where}: {name}")
+                local.depth, local.is_library = depth * is_own, not is_user_file(code.co_filename)
+                (libraries if local.is_library else users).append((local, value))
     for module_name, module in list(sys.modules.items()):
         file = _file_of_module(module_name)
         if not is_harness_file(file):
@@ -170,10 +182,12 @@ class Visit:
 class Walk:
     """Breadth first, so that each object is reached by a shortest path. Its cost is bounded."""
 
+    latest = math.inf  # when any walk must end, by the monotonic clock
+
     def __init__(self) -> None:
         self.visits: dict[int, Visit] = {}
         self.is_complete = True
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._deadline = min(time.monotonic() + MAX_SECONDS, Walk.latest)
         namespaces = (_namespace_of(module) for module in list(sys.modules.values()))
         self._namespaces = {id(namespace) for namespace in namespaces if namespace}
 

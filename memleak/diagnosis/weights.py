@@ -3,21 +3,30 @@
 import array
 import io
 import sys
-from collections import defaultdict
+import types
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from memleak.devices.tensors import is_node_type, is_tensor, storages_of
 from memleak.diagnosis.hints import hint_for
 from memleak.diagnosis.paths import Path, PathWriter, length_of
-from memleak.diagnosis.walk import LEAVES, Visit, Walk, find_roots, is_array, is_opaque_type
+from memleak.diagnosis.walk import LEAVES, LocalName, Visit, Walk, find_roots, is_array, is_opaque_type
 from memleak.recording.records import Evidence
 
 # Rough sizes: the weights only rank the holders, and are never reported.
 _OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES, _HANDLE_BYTES = 64, 16, 500, 2048
 _WORTH_REMEMBERING = 256
 _DOMINANT = 0.6
+# Code, and what keeps code or resources alive. Other objects are records of numbers and strings.
+_NOT_PLAIN = (
+    *(types.FunctionType, types.MethodType, types.CellType, types.FrameType, types.GeneratorType, type),
+    *(types.TracebackType, BaseException, weakref.ref, torch.Tensor, torch.nn.Module),
+)
 # These reserve room ahead and grow in rare jumps, so they are weighed by what they hold.
 BUFFERS: dict[type, Callable[[Any], int]] = {
     bytearray: len,
@@ -33,6 +42,17 @@ class Weights:
 
     below: dict[int | str, int]
     nodes: int
+    into_libraries: bool  # their globals were weighed too
+    not_plain: dict[int | str, int]  # the part of `below` that is no mere data
+
+
+class Growth(NamedTuple):
+    """The holders that have gained, and what they gained."""
+
+    paths: list[Path]
+    size: int
+    nodes: int  # of autograd
+    is_plain: bool
 
 
 def _key(visit: Visit) -> int | str:
@@ -57,29 +77,35 @@ def _own_bytes(thing: Any, targets: list[Any]) -> int:
     return size + sum(_flat_bytes(target) for target in targets if type(target) in LEAVES)
 
 
-def _weigh(workload: object) -> tuple[Walk, Weights]:
-    walk, below, nodes = Walk(), defaultdict[int | str, int](int), 0
-    for roots, into_libraries in zip(find_roots(workload), (False, True), strict=True):
-        for visit, targets in walk.spread(roots, into_libraries=into_libraries):
+def _weigh(workload: object, into_libraries: bool) -> tuple[Walk, Weights]:
+    walk, below, not_plain, nodes = Walk(), Counter[int | str](), Counter[int | str](), 0
+    users, libraries = find_roots(workload)
+    libraries = [root for root in libraries if into_libraries or isinstance(root[0], LocalName)]
+    for roots in (users, libraries):
+        for visit, targets in walk.spread(roots, into_libraries=into_libraries and roots is libraries):
             below[_key(visit)] += _own_bytes(visit.thing, targets)
             nodes += is_node_type(type(visit.thing))
     for visit in reversed(walk.visits.values()):
+        kind, key = type(visit.thing), _key(visit)
+        if issubclass(kind, _NOT_PLAIN) or is_node_type(kind) or is_opaque_type(kind):
+            not_plain[key] = below[key]
         if visit.parent is not None:
-            below[_key(visit.parent)] += below[_key(visit)]
-    return walk, Weights(below, nodes)
+            below[_key(visit.parent)] += below[key]
+            if key in not_plain:
+                not_plain[_key(visit.parent)] += not_plain[key]
+    return walk, Weights(below, nodes, into_libraries, not_plain)
 
 
-def weigh(workload: object) -> Weights:
-    weights = _weigh(workload)[1]
+def weigh(workload: object, into_libraries: bool) -> Weights:
+    """Weigh the user's names and all locals, and the libraries' globals if asked."""
+    weights = _weigh(workload, into_libraries)[1]
     large = {key: size for key, size in weights.below.items() if size >= _WORTH_REMEMBERING}
-    return Weights(large, weights.nodes)
+    return Weights(large, weights.nodes, into_libraries, {})
 
 
-def add_growing_holders(
-    evidence: Evidence, before: Weights, workload: object, least: float
-) -> tuple[int, list[Path]]:
-    """Name the holders that gained `least` bytes or more. Return the autograd nodes gained, and the paths."""
-    walk, after = _weigh(workload)
+def add_growing_holders(evidence: Evidence, before: Weights, workload: object, least: float) -> Growth:
+    """Name the holders that gained `least` bytes or more."""
+    walk, after = _weigh(workload, before.into_libraries)
     children = defaultdict(list)
     for visit in walk.visits.values():
         if after.below[_key(visit)] >= _WORTH_REMEMBERING:
@@ -104,10 +130,14 @@ def add_growing_holders(
     named = (root for root in children[id(None)] if not root.name.startswith(threads))
     roots, writer = sorted(named, key=gain, reverse=True)[:3], PathWriter()
     growing = (root for root in roots if gain(root) >= max(least, 0.2 * gain(roots[0])))
-    paths = [writer.write_from_root(descend(root)) for root in growing]
+    holders = list(map(descend, growing))
+    paths = list(map(writer.write_from_root, holders))
     evidence.retainers = list(dict.fromkeys(path.text for path in paths))
     evidence.is_named = bool(paths)
     if paths:
         evidence.hint = hint_for(paths[0], walk.visits)
         evidence.bound = paths[0].bound if all(path.bound for path in paths) else None
-    return after.nodes - before.nodes, paths
+    is_plain = bool(holders) and all(
+        after.not_plain.get(_key(v), 0) < after.below[_key(v)] / 4 for v in holders
+    )
+    return Growth(paths, sum(map(gain, holders)), after.nodes - before.nodes, is_plain)

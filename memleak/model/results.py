@@ -19,7 +19,8 @@ COUNTED_RESOURCES = ("fd", "thread", "process")  # the others are measured in by
 UNDECIDED: Verdict = "inconclusive"  # the verdict of a draft, until `decide` has seen it
 PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_bytes")
 ALLOCATOR_METRICS = ("reserved_bytes", "allocated_bytes", "inactive_split_bytes", "workspace_bytes")
-BUILT_IN_METRICS = (*PEAK_METRICS, *ALLOCATOR_METRICS, "file_bytes", "tensor_bytes", "wasted_bytes")
+RETAINED = "retained_bytes"
+BUILT_IN_METRICS = (*PEAK_METRICS, RETAINED, *ALLOCATOR_METRICS, "file_bytes", "tensor_bytes", "wasted_bytes")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Finding:
     value: float | None = None
     limit: float | None = None
     process: str | None = None  # the child in which it was found
+    phase: str | None = None  # the evaluation in which it was found
+    period: int | None = None  # in steps, of growth that comes at intervals
 
     def matches(self, expectation: str) -> bool:
         """Say whether this is what `growth`, `growth:tensor` or `limit:peak_bytes` asks for."""
@@ -68,6 +71,26 @@ class Series:
     steps: list[int]
     values: list[int]
     process: str | None = None  # of a child that has a finding
+    phase: str | None = None  # of an evaluation that has one
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A name, and the tensor bytes that it keeps alive."""
+
+    path: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much a measurement looked at."""
+
+    steps: int  # with those of a final evaluation
+    seconds: float
+    processes: int
+    smallest_rates: dict[str, float]  # by resource: the least growth per step that would have shown
+    is_cut_short: bool  # by the time limit
 
 
 @dataclass(frozen=True)
@@ -107,6 +130,8 @@ class Result:
     emulated: bool = False
     gpu: str | None = None  # an emulated card as --gpu names it, or a real one as CUDA does
     values: Values | None = "exact"  # None when an emulated process ended before it could tell
+    holders: list[Holder] = field(default_factory=list)  # of memory that stays, largest first
+    coverage: Coverage | None = field(default=None, repr=False)
 
     def raise_for_findings(self) -> None:
         """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""

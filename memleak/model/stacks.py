@@ -16,6 +16,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Snapshots come from other machines and systems, so installed code is told by the shape of its path.
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]|/lib/python\d\.\d+t?/|\\Lib\\")
+# Inductor's modules lie in a cache folder, each named by a hash.
+_GENERATED = re.compile(r"/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")
 _COLLECTIVES = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 _LAUNCHERS = ("memleak", "pytest", "py.test", "torchrun")
 claimed_files: set[str] = set()
@@ -46,6 +48,8 @@ def is_user_file(file: str) -> bool:
         return not is_harness_file(file)
     if file[:1] in ("", "<"):
         return file.startswith(("<stdin", "<ipython", "<python-input", "<doctest"))
+    if _GENERATED.search(file):
+        return False
     is_launcher = os.path.basename(file) in _LAUNCHERS
     return not (is_launcher or file.startswith(_STANDARD_LIBRARY) or _INSTALLED.search(file))
 

@@ -39,6 +39,8 @@ class Collector:
         gc.callbacks.append(self._on_collection)
 
     def close(self) -> None:
+        if self._on_collection not in gc.callbacks:
+            return
         gc.callbacks.remove(self._on_collection)
         if self._may_freeze:
             Collector._has_frozen = Collector._has_refrozen = False

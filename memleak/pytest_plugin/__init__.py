@@ -6,10 +6,12 @@ from typing import Any
 import pytest
 
 MARKERS = {
-    "memleak": "memleak(steps=, device=, limits=, warmup=, max_time=, tolerate=, ignore=): "
+    "memleak": "memleak(steps=, device=, limits=, warmup=, max_time=, tolerate=, ignore=, strict=): "
     "repeat the test body, and fail if it leaks",
     "memleak_peak": "memleak_peak(limit, device=): "
     "run the test body once, and fail if tensors peak above the limit",
+    "memleak_freed": "memleak_freed(limit=, device=): "
+    "run the test body once, and fail on tensors that it leaves alive",
     "memleak_checkpoint": "memleak_checkpoint(max_waste_share=, max_waste_bytes=, limits=): "
     "fail if a checkpoint left in tmp_path is bloated",
 }

@@ -27,7 +27,7 @@ def measured_call(item: pytest.Item) -> Iterator[None]:
     problem = None
     try:
         options = read_markers(item, suite_of(item.config).settings)
-        is_marked = options.repeats or options.inspects_checkpoints or options.peak_limit is not None
+        is_marked = options.repeats or options.inspects_checkpoints or options.measures_once
         test = MeasuredTest(item, options) if is_marked and isinstance(item, pytest.Function) else None
     except UsageError as error:
         problem = str(error)
@@ -43,8 +43,8 @@ def measured_call(item: pytest.Item) -> Iterator[None]:
         # unittest keeps a failure or a skip to itself until the report is made.
         if is_marked and not getattr(item, "_excinfo", None):
             results.append(test.result() if test and test.has_run else _unmeasured(item))
-        # Nobody asked for this very test to be repeated, so it keeps its outcome if it cannot be.
-        is_excused = options.is_suite_wide and not (test and test.has_run and test.is_repeatable)
+        # Nobody asked for this very test to be repeated, so without a finding it keeps its outcome.
+        is_excused = options.is_suite_wide and not (options.measures_once or options.inspects_checkpoints)
         failures = [result for result in results if result.findings or not (result.ok or is_excused)]
     finally:
         _attach(item, results + (probe.results if isinstance(probe, Probe) else []))
@@ -80,7 +80,7 @@ def _attach(item: pytest.Item, results: list[Result]) -> None:
 
 def _intercept(item: pytest.Function, test: MeasuredTest, patches: pytest.MonkeyPatch) -> None:
     benchmark = item.funcargs.get("benchmark")
-    if hasattr(benchmark, "pedantic") and (test.options.repeats or test.options.peak_limit is not None):
+    if hasattr(benchmark, "pedantic") and (test.options.repeats or test.options.measures_once):
         _intercept_benchmark(benchmark, test)
         return
     is_async = inspect.iscoroutinefunction(item.obj)

@@ -14,7 +14,7 @@ from memleak.model.results import Result
 from memleak.pytest_plugin.measured_test import result_of_usage
 from memleak.pytest_plugin.suite import suite_of
 
-_CHECK_OPTIONS = ("device", "steps", "warmup", "max_time", "limits", "tolerate", "ignore")
+_CHECK_OPTIONS = ("device", "steps", "warmup", "max_time", "limits", "tolerate", "ignore", "strict")
 
 
 class Probe:

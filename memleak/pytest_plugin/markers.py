@@ -11,7 +11,8 @@ from memleak.pytest_plugin import option
 from memleak.settings import Settings
 
 _ARGUMENTS = {
-    "memleak": ("steps", "device", "limits", "warmup", "max_time", "tolerate", "ignore"),
+    "memleak": ("steps", "device", "limits", "warmup", "max_time", "tolerate", "ignore", "strict"),
+    "memleak_freed": ("limit", "device"),
     "memleak_peak": ("limit", "device"),
     "memleak_checkpoint": ("max_waste_share", "max_waste_bytes", "limits"),
 }
@@ -25,8 +26,13 @@ class MarkerOptions:
     repeats: bool = False
     is_suite_wide: bool = False  # it repeats only because of --memleak-all
     peak_limit: float | None = None
+    retained_limit: float | None = None
     inspects_checkpoints: bool = False
     own_limits: list[str] = field(default_factory=list)
+
+    @property
+    def measures_once(self) -> bool:
+        return self.peak_limit is not None or self.retained_limit is not None
 
 
 def _marks_by_level(item: pytest.Item) -> list[list[pytest.Mark]]:
@@ -60,6 +66,8 @@ def read_markers(item: pytest.Item, settings: Settings) -> MarkerOptions:
             arguments = _arguments(mark)
             if mark.name == "memleak_peak":
                 peaks.append(arguments.pop("limit"))
+            elif mark.name == "memleak_freed":
+                options.retained_limit = parse_size(arguments.pop("limit", 0))
             options.settings = options.settings.updated(**arguments)
             options.own_limits += arguments.get("limits") or ()
             options.repeats |= mark.name == "memleak"

@@ -9,20 +9,23 @@ import pytest
 import torch
 
 from memleak.analysis.limits import limit_findings, require_measured
+from memleak.analysis.staying import with_holders
 from memleak.api import Usage, measuring
 from memleak.artifacts.saves import with_saved_checkpoints
 from memleak.devices import registry
 from memleak.diagnosis.peaks import PeakTracer
 from memleak.emulator.labels import with_card, with_emulation
-from memleak.model.results import PEAK_METRICS, UNDECIDED, Result, Site, decide
+from memleak.model.results import PEAK_METRICS, RETAINED, UNDECIDED, Result, Site, decide
 from memleak.pytest_plugin.bookkeeping import Rewinder
 from memleak.pytest_plugin.markers import MarkerOptions
 from memleak.pytest_plugin.suite import suite_of
 from memleak.recording.records import Plan, Stop
 from memleak.session.facts import draft_for
 from memleak.session.failures import failure_of
+from memleak.session.retention import Retention
 from memleak.session.session import Session
 
+_SUITE_SECONDS = 1  # under --memleak-all, a test that is flat is not repeated for longer
 _Attempt = contextlib.AbstractContextManager[None]
 
 
@@ -70,7 +73,11 @@ class MeasuredTest:
                 return
             rewinder = stack.enter_context(contextlib.closing(Rewinder(self._item)))
             plan = Plan(self._item.nodeid, self._settings, "The test", checkpoints=self._folder)
-            plan = replace(plan, explains_peaks=bool(self._comparison))
+            plan = replace(
+                plan,
+                explains_peaks=bool(self._comparison),
+                pass_seconds=_SUITE_SECONDS if self.options.is_suite_wide else None,
+            )
             yield self._repeat(stack.enter_context(Session.unsupervised(plan, self._device)), body, rewinder)
 
     def _repeat(self, session: Session, body: object, rewinder: Rewinder) -> Iterator[_Attempt]:
@@ -87,17 +94,25 @@ class MeasuredTest:
     @contextlib.contextmanager
     def _first_run(self) -> Iterator[None]:
         __tracebackhide__ = True
-        if self.options.peak_limit is None:
+        if not self.options.measures_once:
             yield
             return
+        peak_limit, retained_limit = self.options.peak_limit, self.options.retained_limit
+        retention = None if retained_limit is None else Retention()
         tracer = PeakTracer(self._device, is_auto=self._settings.device == "auto")
         with contextlib.closing(tracer), measuring(self._settings.device) as usage:
             yield
+            if retention:
+                retention.note_stacks()
         result = result_of_usage(self._item.nodeid, usage)
         self._peak_sites = {metric: tracer.sites(metric, result.device) for metric in PEAK_METRICS}
-        limits = {"peak_bytes": self.options.peak_limit}
+        limits = {} if peak_limit is None else {"peak_bytes": peak_limit}
+        if retention and retained_limit is not None:
+            result.metrics[RETAINED], self._peak_sites[RETAINED], holding = retention.measure(retained_limit)
+            result, limits[RETAINED] = replace(result, holders=holding.holders), retained_limit
         for finding in limit_findings(result.metrics, limits, result.device):
-            result.findings.append(replace(finding, sites=self._peak_sites["peak_bytes"]))
+            finding = replace(finding, sites=self._peak_sites.get(finding.metric or "", []))
+            result.findings.append(with_holders(finding, result.holders))
         self._once = result
 
     @contextlib.contextmanager

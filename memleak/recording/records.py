@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from memleak.model.results import Resource, Result, Site
+from memleak.model.results import Holder, Resource, Result, Site
 from memleak.settings import Settings
 
 
@@ -21,6 +21,7 @@ class Plan:
     checkpoints: Path | None = None  # where it saves them
     snapshot: Path | None = None
     explains_peaks: bool = False
+    pass_seconds: float | None = None  # after which a few flat steps are enough
     expected: list[str] = field(default_factory=list)
     own_limits: list[str] = field(default_factory=list)  # metrics that it must measure
     shared_limits: list[str] = field(default_factory=list)  # metrics that some job of the command must
@@ -60,6 +61,12 @@ class Evidence:
     is_named: bool = False  # some retainer starts at a name
     hint: str | None = None
     bound: Bound | None = None
+    is_cache: bool = False  # a table with no bound holds it
+    local_depth: int = 0  # how far down the stack the locals are that hold all of it, or 0
+    is_library_local: bool = False
+    graph_nodes: int = 0  # of the autograd graph that a kept tensor has
+    kept_at: Site | None = None  # the line that stores such a tensor
+    is_plain: bool | None = None  # it is numbers, strings and their containers; None if that is not known
     resource: Resource | None = None  # where the diagnosis knows better than the series
     per_step: float = 0  # the growth at `sites`
     is_rate_better: bool = False  # than that of the series
@@ -87,6 +94,8 @@ class Child:
     role: str  # equal for children that do the same work
     started: int  # monotonic nanoseconds
     is_helper: bool = True  # it serves batches or tasks, and runs no model
+    # An evaluation is recorded as a child, too. This many frames of its stack were there in training.
+    shared_depth: int | None = None
 
 
 @dataclass
@@ -100,7 +109,9 @@ class Status:
     generation: int = 0  # how often its count of steps has started again
     may_end: bool = False  # by itself, and take its local names with it
     taken: int = 0  # steps, with warm-up and those of the diagnosis
-    seconds: float = 0
+    seconds: float = 0  # less those of the first compilations
+    own_seconds: float = 0  # those that went into diagnoses
+    counts_calls: bool = False  # its steps are forward calls, which a library may make in a loop of its own
     reviewed_at: int = 0
     room: dict[str, int] = field(default_factory=dict)  # free bytes by device, and "host"
     danger: str | None = None
@@ -109,6 +120,9 @@ class Status:
     examined_at: dict[str, int] = field(default_factory=dict)  # by a suspect's key
     evidence: dict[str, Evidence] = field(default_factory=dict)
     peak_sites: dict[str, list[Site]] = field(default_factory=dict)  # by metric
+    last_bytes: dict[str, int] = field(default_factory=dict)  # by device, when the workload ended by itself
+    holders: list[Holder] = field(default_factory=list)  # of what stayed when it was dropped
+    caches: list[str] = field(default_factory=list)  # those of them that have no bound
     stop: Stop | None = None
     has_ended: bool = False  # it takes no more steps
     failure: Failure | None = None
@@ -116,6 +130,10 @@ class Status:
     @property
     def is_helper(self) -> bool:
         return self.child is not None and self.child.is_helper
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.child is not None and self.child.shared_depth is not None
 
 
 class Cause(enum.Enum):

@@ -61,12 +61,21 @@ class Sampler:
             best = self.recorded.get(name, -math.inf)
             self.recorded[name] = value if math.isnan(value) or value > best else best
 
-    def sample_tensors(self) -> None:
+    def _find_devices(self) -> None:
         for probe in registry.started_probes():
             if probe.device not in self.usage and probe.is_in_use():
                 self._follow(probe, is_late=True)
+
+    def sample_tensors(self) -> None:
+        if self.step >= self.next_slow or self.step <= 0:  # a device that is found late still has its peak
+            self._find_devices()
         for usage in self.usage.values():
             usage.sample(self.step)
+
+    def sample_end(self) -> dict[str, int]:
+        """Take up the peaks since the last step, and return the live bytes by device."""
+        self._find_devices()
+        return {device: usage.note_peak(self.step)[0] for device, usage in self.usage.items()}
 
     def collect(self) -> None:
         self.collector.collect()

@@ -32,7 +32,8 @@ class TensorUsage:
         """Whether the workload allocated on this device. What the process did before does not count."""
         return self._is_late or self.meter.saw_use()
 
-    def sample(self, step: int) -> None:
+    def note_peak(self, step: int) -> tuple[int, int]:
+        """Take up the peak since the last reading, and return the live bytes and blocks."""
         meter, gauges = self.meter, self.gauges
         if not meter.resets_peak:  # which is known only once CUDA has started
             meter.resets_peak = self._may_reset_peak or self.probe.keeps_own_peak
@@ -43,7 +44,11 @@ class TensorUsage:
             gauges[highest] = peak
         if step > 0 and meter.resets_peak and peak - self.live >= gauges[_STEP_PEAK]:
             gauges[_STEP_PEAK] = max(0, peak - self.live)
-        self.live = gauges[_RESIDENT] = live
+        return live, blocks
+
+    def sample(self, step: int) -> None:
+        live, blocks = self.note_peak(step)
+        self.live = self.gauges[_RESIDENT] = live
         self._sizes.add(step, live)
         self._counts.add(step, blocks)
 

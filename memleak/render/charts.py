@@ -100,26 +100,30 @@ def variants_of(results: Sequence[Result]) -> list[Variant]:
 
 def step_charts(variants: Sequence[Variant], share_of_page: float = 1) -> list[Chart]:
     """Chart each series that is at fault in some variant, then the judged device's tensor bytes."""
-    at_fault = [(s.name, s.device, s.process) for variant in variants for s in faulty_series(variant.result)]
-    judged = [(s.name, s.device, None) for variant in variants for s in variant.result.series[:1]]
+    at_fault = [_key(s) for variant in variants for s in faulty_series(variant.result)]
+    judged = [_key(s) for variant in variants for s in variant.result.series[:1]]
     # Each rank has a device of its own, so the judged series share a chart whatever their device.
     groups: dict[object, list[tuple[Variant, Series]]] = {}
     for key in dict.fromkeys([*at_fault, *judged]):
         for variant in variants:
             for index, series in enumerate(variant.result.series):
-                if (series.name, series.device, series.process) == key and series.steps and series.values:
+                if _key(series) == key and series.steps and series.values:
                     groups.setdefault(key if index else None, []).append((variant, series))
     shown = [members for key, members in groups.items() if key is None or key in at_fault]
     points = int(_PAGE_POINTS * share_of_page / max(sum(map(len, shown)), 1))
-    faulty = [any((s.name, s.device, s.process) in at_fault for _, s in group) for group in shown]
+    faulty = [any(_key(s) in at_fault for _, s in group) for group in shown]
     return [_chart(group, is_faulty, points) for group, is_faulty in zip(shown, faulty, strict=True)]
+
+
+def _key(series: Series) -> tuple[str | None, ...]:
+    return series.name, series.device, series.process, series.phase
 
 
 def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -> Chart:
     first = members[0][1]
     devices = ", ".join(dict.fromkeys(series.device for _, series in members))
     title = _SERIES_TITLES.get(first.name, first.name) + ("" if devices == "host" else f" on {devices}")
-    title += f" in {first.process}" if first.process else ""
+    title += f" in {first.process or first.phase}" if first.process or first.phase else ""
     low, high = (pick(pick(series.values) for _, series in members) for pick in (min, max))
     # An axis from zero would hide a small leak in a large model, and any other would dramatise noise.
     fitted = at_fault and high > low

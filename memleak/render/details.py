@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from memleak.model.results import COUNTED_RESOURCES, Finding, Result, Site
+from memleak.model.results import COUNTED_RESOURCES, RETAINED, Finding, Result, Site
 from memleak.model.text import printable
 from memleak.render import wording
 from memleak.render.grids import Grid, headline_metrics, table_grid
@@ -86,7 +86,8 @@ def _evidence(finding: Finding) -> list[Fact]:
     if finding.sites:
         sites, more = first_rows(finding.sites)
         verb = _SITE_VERBS.get(finding.resource or "", "allocated")
-        label = "at the peak" if finding.kind in ("limit", "regression") else f"{verb} at"
+        is_peak = finding.kind in ("limit", "regression") and finding.metric != RETAINED
+        label = "at the peak" if is_peak else f"{verb} at"
         facts.append(Fact(label, [_site(site, finding) for site in sites], more, is_code=True))
     if finding.retainers:
         retainers, more = first_rows(finding.retainers)

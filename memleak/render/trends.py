@@ -15,7 +15,8 @@ def series_at_fault(result: Result, finding: Finding) -> Series | None:
     if finding.kind not in ("growth", *_SERIES_OF_KIND):
         return None
     name = _SERIES_OF_KIND.get(finding.kind, "native" if finding.resource == "graph" else finding.resource)
-    named = [series for series in result.series if series.name == name and series.process == finding.process]
+    own = (one for one in result.series if (one.process, one.phase) == (finding.process, finding.phase))
+    named = [series for series in own if series.name == name]
     return next((series for series in named if series.device == finding.device), named[0] if named else None)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from memleak.model.results import Report, Result
+from memleak.model.results import Coverage, Report, Result
 from memleak.model.text import printable
-from memleak.model.units import format_exact_bytes, format_metric
+from memleak.model.units import format_bytes, format_exact_bytes, format_metric
 
 T = TypeVar("T")
 Tone = Literal["good", "caught", "bad", "unsure", "quiet"]
@@ -71,7 +71,7 @@ def device_of(result: Result) -> str:
 
 
 def caveats(results: Sequence[Result]) -> list[str]:
-    """Explain the device labels that qualify a measurement."""
+    """Explain the device labels that qualify a measurement, and how far its passes go."""
     found = []
     if cards := sorted({printable(result.gpu or "GPU") for result in results if result.emulated}):
         found.append(f"Measured on an emulated {' and '.join(cards)}: torch's CUDA allocator, with no GPU.")
@@ -81,7 +81,25 @@ def caveats(results: Sequence[Result]) -> list[str]:
         found.append("sim is a simulated device with exact byte counts, not a GPU.")
     if any(result.probe == "python" for result in results):
         found.append("* Counted by the python fallback probe, which misses temporaries in kernels.")
-    return found
+    passes = [result.coverage for result in results if result.verdict == "pass" and result.coverage]
+    return [*found, _describe_coverage(passes)] if passes else found
+
+
+def _describe_coverage(passes: Sequence[Coverage]) -> str:
+    """Say what the passes covered at the least."""
+    least = min(passes, key=lambda one: one.steps)
+    processes = f"{least.processes:,} process{'es' * (least.processes > 1)}"
+    extent = f"{least.steps:,} steps, {least.seconds:,.{2 if least.seconds < 10 else 0}f} s and {processes}"
+    rates = []
+    for name, subject in {
+        "tensor": "tensors",
+        "python": "Python objects",
+        "native": "the native heap",
+    }.items():
+        if rate := max(one.smallest_rates.get(name, 0) for one in passes):
+            rates.append(f"{subject} by {format_bytes(max(rate, 0.01))}")
+    opening = "The pass covers" if len(passes) == 1 else "The shortest pass covers"
+    return f"{opening} {extent}. It would have seen growth of {', '.join(rates)} a step."
 
 
 def first_rows(rows: Sequence[T]) -> tuple[Sequence[T], str]:

@@ -7,8 +7,10 @@ import random
 import signal
 import sys
 import tempfile
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,13 +22,15 @@ from memleak.recording.records import Plan, Stop
 from memleak.runner import loading, process_group
 from memleak.runner.targets import Job
 from memleak.session.failures import failure_of
+from memleak.session.retention import Retention
 from memleak.session.session import Session
 from memleak.session.stepping import NotAStep, run_steps
 from memleak.session.supervised import open_capture, refuse
 from memleak.watch.children import follow_children, inherited
 
 preload = registry.cpu_probe
-_kept_alive: list[object] = []  # tearing a workload down can hang or crash, and would tell nothing
+_workloads: list[Any] = []  # one that has failed is never torn down, which can hang or crash
+_CLOSING_SECONDS = 10
 
 
 def work(plan: Plan, folder: Folder, job: Job) -> None:
@@ -81,13 +85,14 @@ def _prepare(plan: Plan, job: Job) -> tuple[Plan, str]:
 
 
 def _measure(capture: Capture, folder: Folder, job: Job) -> None:
-    """The session is never closed, and the workload never freed: the process ends with the capture."""
+    """The session is never closed: the process ends with the capture."""
     missing, choice = loading.unmet_requirement(job.mark.requires), capture.plan.settings.device
     is_needed = choice == "sim" or (job.mark.needs_device and not torch.cuda.is_available())
     if not missing and is_needed and (reason := sim.unavailable_reason()):
         missing = f"It needs a second device. {reason}"
     if missing:
-        return refuse(capture, missing, is_skipped=True)
+        refuse(capture, missing, is_skipped=True)
+        return
     plan, device = _prepare(capture.plan, job)
     follow_children(plan, folder)
     _seed(plan.settings.seed)
@@ -97,13 +102,31 @@ def _measure(capture: Capture, folder: Folder, job: Job) -> None:
     arguments = loading.arguments_for(function, plan.name, offered)
     capture.change_plan(replace(plan, checkpoints=None if plan.rank else arguments.get("tmp_path")))
     _seed(plan.settings.seed)
+    retention = Retention()
     session = inherited.enter_context(Session(capture, device))
+    session.retention = retention
     try:
-        _kept_alive.append(workload := loading.require_steps(function(**arguments), plan.name))
-        run_steps(session, workload)
+        _workloads.append(loading.require_steps(function(**arguments), plan.name))
+        run_steps(session, _workloads[0])
     except (UsageError, NotAStep):
         raise
     except BaseException as error:
         if not session.is_closed:
             session.finish(Stop.FAILED, error)
         raise
+    if not session.is_closed:
+        session.measure_retained(_drop_workload)
+
+
+def _drop_workload() -> None:
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"it took over {_CLOSING_SECONDS} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_CLOSING_SECONDS)
+    try:
+        if isinstance(_workloads[0], Generator):
+            _workloads[0].close()
+        _workloads.clear()
+    finally:
+        signal.alarm(0)

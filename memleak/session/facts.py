@@ -29,7 +29,7 @@ def facts_of(name: str, sampler: Sampler, device: str) -> tuple[Result, list[str
         elif device == "cpu":
             draft.notes.append(f"The workload never used {other}, so it was judged on the CPU.")
     if "native" not in sampler.host.heaps:
-        draft.notes.append("The native heap was not measured: that needs glibc's malloc, 2.33 or later.")
+        draft.notes.append("The native heap was not measured: that needs jemalloc, tcmalloc or glibc 2.33.")
     return draft, doubts
 
 

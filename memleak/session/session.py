@@ -6,7 +6,7 @@ A session decides nothing. It samples, checks in when it was told to, and follow
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from memleak import workload as workload_hooks
 from memleak.analysis.review import CHECK_SECONDS, Instruction, Reviewer
@@ -17,13 +17,15 @@ from memleak.diagnosis.diagnoser import Diagnoser
 from memleak.diagnosis.peaks import PeakTracer
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.emulator.notes import Omissions
-from memleak.model.results import PEAK_METRICS, UNDECIDED, Result
+from memleak.model.results import PEAK_METRICS, RETAINED, UNDECIDED, Result
 from memleak.recording.capture import Capture
 from memleak.recording.headroom import Headroom
 from memleak.recording.records import Plan, Status, Stop
 from memleak.recording.sampler import Sampler
+from memleak.session.clock import Clock
 from memleak.session.facts import facts_of, room_of
 from memleak.session.failures import failure_of
+from memleak.session.retention import Retention
 
 _NO_SNAPSHOT = "No snapshot was saved: only CUDA's native allocator makes them."
 
@@ -37,24 +39,26 @@ class Session(contextlib.ExitStack):
         self.capture, self.plan, self.status, self._device = capture, capture.plan, capture.status, device
         self._reviewer = None if capture.supervisor else Reviewer()
         self._omissions = Omissions() if capture.supervisor else omissions_so_far()
-        folder = self.plan.checkpoints
+        folder, self._clock = self.plan.checkpoints, Clock()
+        self.retention: Retention | None = None
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(registry.cpu_probe().listening())
             self.sampler = Sampler(capture, device, SaveWatcher(folder).read if folder else None)
             cleanup.callback(self.sampler.collector.close)
             self._peaks = self._trace_peaks()
             cleanup.callback(self._close_peaks)
-            self._diagnoser = Diagnoser(self.sampler, self.status, self.plan.settings.ignore)
+            self._diagnoser = Diagnoser(self.sampler, self.status, self.plan)
             cleanup.callback(self._diagnoser.close)
-            workload_hooks.recorders.append(self.sampler.record)
-            cleanup.callback(workload_hooks.recorders.remove, self.sampler.record)
+            if not self.status.is_evaluation:
+                workload_hooks.recorders.append(self.sampler.record)
+                cleanup.callback(workload_hooks.recorders.remove, self.sampler.record)
             self.push(cleanup.pop_all())
         self._headroom = None if self.plan.is_script else Headroom(self.sampler, folder)
         self._is_in_lockstep = self.plan.rank is not None and not self.plan.is_script
         self._instruction, self._next_check = Instruction(), 0
         self.is_closed = False
         self.callback(setattr, self, "is_closed", True)
-        self._started = self._checked = time.monotonic()
+        self._checked = time.monotonic()
         self._update_facts()
         capture.publish()
         capture.beat(self.sampler.step)
@@ -64,7 +68,9 @@ class Session(contextlib.ExitStack):
         return cls(Capture(plan, Status(Result(plan.name, UNDECIDED))), device)
 
     def _trace_peaks(self) -> PeakTracer | None:
-        is_limited = self.plan.settings.limits.keys() & PEAK_METRICS and not self.status.is_helper
+        is_limited = (
+            self.plan.settings.limits.keys() & {*PEAK_METRICS, RETAINED} and not self.status.is_helper
+        )
         is_wanted = self.plan.explains_peaks or is_limited
         return PeakTracer(self._device, is_auto=self.plan.settings.device == "auto") if is_wanted else None
 
@@ -75,15 +81,16 @@ class Session(contextlib.ExitStack):
     def begin(self, workload: object, *, may_end: bool = False) -> None:
         """A workload that `may_end` is diagnosed early, while its local names are alive."""
         self._diagnoser.workload, self.status.may_end = workload, may_end or self.plan.is_script
-        self._started = time.monotonic()
+        self._clock = Clock()
         self.capture.beat(self.sampler.step)
         self._check_in(is_full=True)  # first, since it imports and compiles what later ones need
         self._sample()
 
-    def count_as(self, label: str, *, is_helper: bool) -> None:
+    def count_as(self, label: str, *, is_helper: bool, are_calls: bool) -> None:
         """Name what a step is. If another thing was counted before, all of that becomes set-up."""
         status, earlier = self.status, self.status.facts.counted
         status.facts = dataclasses.replace(status.facts, counted=label)
+        status.counts_calls = are_calls
         status.child = status.child and dataclasses.replace(status.child, is_helper=is_helper)
         if earlier or status.child:
             self._diagnoser.close()
@@ -133,9 +140,11 @@ class Session(contextlib.ExitStack):
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
         self.capture.pause(True)
+        start = time.monotonic()
         try:
             yield
         finally:
+            self.status.own_seconds += time.monotonic() - start
             self.capture.pause(False)
 
     def _check_in(self, *, is_full: bool) -> None:
@@ -147,7 +156,7 @@ class Session(contextlib.ExitStack):
         if is_full and status.stop is None:
             self._update_facts()
         while True:
-            status.seconds, status.is_diagnosing = time.monotonic() - self._started, diagnoser.is_busy
+            status.seconds, status.is_diagnosing = self._clock.read(status.taken), diagnoser.is_busy
             instruction = self._instruction = self._ask()
             status.reviewed_at = instruction.reviewed_at
             is_stopping = instruction.stop is not None and status.stop is None
@@ -187,11 +196,13 @@ class Session(contextlib.ExitStack):
         facts = dataclasses.replace(self._facts, counted=self.status.facts.counted)
         self.status.facts = with_emulation(facts, self._omissions)
         if self._peaks:
-            self.status.peak_sites = {name: self._peaks.sites(name, facts.device) for name in PEAK_METRICS}
+            self.status.peak_sites |= {name: self._peaks.sites(name, facts.device) for name in PEAK_METRICS}
 
     def _stop_measuring(self, stop: Stop | None) -> None:
         self._update_facts()
         self.status.stop = stop
+        if self.retention and self._peaks:
+            self.retention.note_stacks()
         self._close_peaks()
         if self.plan.checkpoints:
             self._facts, doubts = with_saved_checkpoints(
@@ -208,6 +219,8 @@ class Session(contextlib.ExitStack):
             self._diagnoser.workload = error
         if status.stop is None:
             with self._paused():
+                if stop is Stop.ENDED:  # what follows the last step counts towards the peaks too
+                    status.last_bytes = self.sampler.sample_end()
                 self._stop_measuring(stop)
             self._check_in(is_full=False)
         with self._paused():
@@ -217,6 +230,32 @@ class Session(contextlib.ExitStack):
                 self._facts.notes.append(
                     f"The allocator snapshot is in {self.plan.snapshot}." if is_saved else _NO_SNAPSHOT
                 )
+            self._show_facts()
+
+    def interrupt_diagnosis(self) -> None:
+        """End any tracing that slows the workload, since no step will come for a while."""
+        self._diagnoser.advance(has_stepped=False)
+
+    def measure_retained(self, drop: Callable[[], None]) -> None:
+        """Call after `finish`, with what closes and drops the workload."""
+        assert self.retention is not None
+        status, self._diagnoser.workload = self.status, None
+        self.capture.publish()  # the verdict stands if dropping it crashes
+        with self._paused():
+            self._diagnoser.close()
+            self.sampler.collector.close()
+            try:
+                drop()
+            except Exception as error:
+                self._facts.notes.append(
+                    f"{RETAINED} was not measured: closing the workload {failure_of(error).description}."
+                )
+            else:
+                size, sites, (status.holders, status.caches) = self.retention.measure(
+                    self.plan.settings.limits.get(RETAINED)
+                )
+                self._facts.metrics.setdefault(RETAINED, size)
+                status.peak_sites[RETAINED] = sites
             self._show_facts()
 
     def result(self) -> Result:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import psutil
 
-from memleak.analysis.cases import LEAST_STEPS
 from memleak.analysis.growth import PATIENCE
 from memleak.analysis.review import Instruction, Reviewer
+from memleak.analysis.trend import LEAST_STEPS
 from memleak.emulator.labels import with_card
 from memleak.model.results import UNDECIDED, Result
 from memleak.recording.capture import Recording, answer, read_capture, read_header
@@ -69,6 +69,7 @@ class Tree:
         for child in self._live():
             child.is_gone = not psutil.pid_exists(child.header.pid)
             child.header = read_header(child.path)
+            child.is_gone |= bool(child.header.is_finished)
             if child.is_asking:
                 child.tell(child.reviewer.instruct(child.read(), may_diagnose=self._may_diagnose(child)))
                 self.answered.append(child)

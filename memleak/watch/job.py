@@ -1,19 +1,24 @@
 """The task of a watched script's process."""
 
+import functools
 import os
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import wrapt
 
 from memleak.model.errors import UsageError
+from memleak.model.results import UNDECIDED, Result
 from memleak.recording.capture import Capture
 from memleak.recording.folder import Folder
-from memleak.recording.records import Plan, Stop
+from memleak.recording.records import Child, Plan, Status, Stop
 from memleak.session.failures import failure_of
 from memleak.session.supervised import open_capture, refuse
 from memleak.watch import step_on
 from memleak.watch.children import follow_children, inherited
+from memleak.watch.evaluation import Evaluations
 from memleak.watch.script import locate
 from memleak.watch.watcher import StopScript, Watcher
 
@@ -34,6 +39,8 @@ def run_script(plan: Plan, folder: Folder, arguments: Sequence[str], is_module: 
     except UsageError as problem:
         refuse(capture, str(problem))
         return
+    watcher.evaluations = Evaluations(functools.partial(_open_evaluation, watcher, folder))
+    inherited.callback(watcher.evaluations.close)
     inherited.callback(watcher.stop, 0)
     follow_children(plan, folder)
     # No sooner, so that the script can set its environment before torch reads it.
@@ -59,11 +66,26 @@ def _open_session(capture: Capture) -> "Session":
     return inherited.enter_context(Session(capture, "cpu" if device == "auto" else registry.activate(device)))
 
 
+def _open_evaluation(watcher: Watcher, folder: Folder, name: str, shared_depth: int) -> "Session":
+    from memleak.session.session import Session
+
+    assert watcher.session is not None
+    watcher.session.interrupt_diagnosis()
+    plan, now = watcher.session.plan, time.monotonic_ns()
+    settings = replace(plan.settings, steps=None, limits={})
+    status = Status(Result(plan.name, UNDECIDED), child=Child(name, "evaluation", now, False, shared_depth))
+    own = Plan(plan.name, settings, plan.subject, is_script=True, rank=plan.rank)
+    capture = folder.new_capture(own, status, f"child-{os.getpid()}-{now}.capture")
+    return Session(capture, watcher.session.status.facts.device or "cpu")
+
+
 def _finish(capture: Capture, watcher: Watcher, error: BaseException | None) -> None:
     stop = Stop.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Stop.FAILED
     if error is None or isinstance(error, StopScript) or (isinstance(error, SystemExit) and not error.code):
         stop = Stop.ENDED
     if watcher.session and not watcher.problem:
+        if watcher.evaluations:
+            watcher.evaluations.finish(stop, error)
         watcher.session.finish(stop, error)
     elif error and stop is Stop.FAILED:
         capture.status.failure = failure_of(error)

@@ -34,14 +34,14 @@ class ClassCalls:
 
 
 class StepFinder:
-    """Counts optimizer steps, at most one per forward pass. Until there is one, it counts forward passes.
+    """Reports optimizer steps, at most one per forward pass, and the forward passes of the leading module.
 
     A global hook slows every module call, so the forward hook takes itself off at the outermost module.
     """
 
     def __init__(self, on_step: Callable[[StepKind], None]) -> None:
         self._on_step = on_step
-        self._has_forward = self._has_had_forward = self._is_training = False
+        self._has_forward = self._has_had_forward = False
         self._first_optimizer: weakref.ref[Any] | None = None
         self._leader: weakref.ref[torch.nn.Module] | None = None
         self._kind = StepKind(Priority.FORWARD, "")
@@ -73,8 +73,7 @@ class StepFinder:
         self._has_forward = True
         self._before.remove()
         self._before = None
-        if not self._is_training:
-            self._after = torch.nn.Module.register_forward_hook(module, self._after_forward, always_call=True)
+        self._after = torch.nn.Module.register_forward_hook(module, self._after_forward, always_call=True)
 
     def _after_forward(self, module: torch.nn.Module, *_: object) -> None:
         if self._after is None or torch.compiler.is_compiling():
@@ -82,7 +81,7 @@ class StepFinder:
         self._after.remove()
         self._after = None
         self._arm()
-        if not self._is_training and self._leads(module):
+        if self._leads(module):
             self._on_step(self._kind)
 
     def _leads(self, module: torch.nn.Module) -> bool:
@@ -108,7 +107,6 @@ class StepFinder:
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._is_closed:  # not removed, since it may be closed from inside torch's loop over the hooks
             return
-        self._is_training = True
         self._has_had_forward |= self._has_forward
         if self._first_optimizer is None or self._first_optimizer() is None:
             self._first_optimizer = weakref.ref(optimizer)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from memleak import workload as workload_hooks
 from memleak.watch import step_on
+from memleak.watch.evaluation import Evaluations
 from memleak.watch.kinds import Priority, StepKind
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Watcher:
     def __init__(self, opener: "Callable[[], Session]", chosen: str | None, class_name: str | None) -> None:
         """`chosen` is what `--step-on` names. `class_name` is set if that can only be a module's class."""
         self.session: Session | None = None
+        self.evaluations: Evaluations | None = None
         self.problem: str | None = None
         self.is_attached = False
         self._open_session, self._chosen, self._class_name = opener, chosen, class_name
@@ -69,10 +71,16 @@ class Watcher:
 
     def count(self, kind: StepKind) -> None:
         is_outranked = self._kind and kind.priority < self._kind.priority
-        if is_outranked or self.problem or not self._lock.acquire(blocking=False):
+        is_evaluating = self.evaluations and self._kind and self._kind.priority is Priority.OPTIMIZER
+        if (is_outranked and not is_evaluating) or self.problem or not self._lock.acquire(blocking=False):
             return
         try:
             session = self.session or self.start()
+            if self.evaluations and is_outranked:
+                self.evaluations.after_call(kind.label)
+                return
+            if self.evaluations and kind.priority is Priority.OPTIMIZER:
+                self.evaluations.after_step()
             if kind != self._kind:
                 self._change_kind(session, kind)
             self._wants_steps = self._wants_steps and session.step_done()
@@ -91,7 +99,11 @@ class Watcher:
                 raise StopScript
 
     def _change_kind(self, session: "Session", kind: StepKind) -> None:
-        session.count_as(kind.label, is_helper=kind.priority < Priority.FORWARD)
+        session.count_as(
+            kind.label,
+            is_helper=kind.priority < Priority.FORWARD,
+            are_calls=kind.priority is Priority.FORWARD,
+        )
         if kind.priority is Priority.BY_HAND:
             self.unhook()
         self._kind, self._wants_steps = kind, True

@@ -17,8 +17,8 @@ def test_a_script_is_never_stopped():
     assert Reviewer().instruct(recording_of(2048, is_script=True)).stop is None
 
 
-@pytest.mark.parametrize(("steps", "diagnosed"), [(512, []), (1024, ["tensor"])])
-def test_growth_is_traced_at_once_and_diagnosed_when_it_has_outlasted_a_cache(steps, diagnosed):
+@pytest.mark.parametrize(("steps", "diagnosed"), [(16, []), (32, ["tensor"])])
+def test_growth_is_traced_at_once_and_diagnosed_once_it_is_more_than_warm_up(steps, diagnosed):
     instruction = Reviewer().instruct(recording_of(steps, tensor=lambda step: 4 * step))
     assert (instruction.trace, [suspect.name for suspect in instruction.diagnose]) == (["cpu"], diagnosed)
 

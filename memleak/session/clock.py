@@ -1,0 +1,24 @@
+"""The time that counts against a run."""
+
+import sys
+import time
+
+# Later compilations count, or a workload that compiles on every step would never be stopped.
+_FREE_STEPS = 32
+
+
+def _compile_seconds() -> float:
+    totals = getattr(sys.modules.get("torch._dynamo.utils"), "calculate_time_spent", None)
+    return float(totals().get("total_wall_time", 0)) if totals else 0
+
+
+class Clock:
+    """Counts seconds from its creation, less those in which torch.compile worked on the first steps."""
+
+    def __init__(self) -> None:
+        self._start, self._compiled_before, self._compiled = time.monotonic(), _compile_seconds(), 0.0
+
+    def read(self, steps_taken: int) -> float:
+        if steps_taken <= _FREE_STEPS:
+            self._compiled = max(0, _compile_seconds() - self._compiled_before)
+        return max(0, time.monotonic() - self._start - self._compiled)
