@@ -28,6 +28,7 @@ class Mark:
     ignore: list[str] = field(default_factory=list)
     needs_device: bool = False
     requires: list[str] = field(default_factory=list)
+    strict: bool | None = None
 
 
 @overload
@@ -43,6 +44,7 @@ def scenario(
     ignore: Sequence[str] = (),
     needs_device: bool = False,
     requires: Sequence[str] = (),
+    strict: bool | None = None,
 ) -> Callable[[F], F]: ...
 def scenario(
     function: F | None = None,
@@ -56,6 +58,7 @@ def scenario(
     ignore: Sequence[str] = (),
     needs_device: bool = False,
     requires: Sequence[str] = (),
+    strict: bool | None = None,
 ) -> F | Callable[[F], F]:
     """Mark a workload for discovery. The function itself is not changed.
 
@@ -68,10 +71,12 @@ def scenario(
         ignore: Allocation sites whose growth is only noted, such as `"vendor/cache.py:31"`.
         needs_device: It needs a device other than the host: CUDA when present, and `sim` otherwise.
         requires: pip requirements, such as `"deepspeed==0.9.1"`. It is skipped while one is not met.
+        strict: Fail on plain Python data that grows at any rate.
     """
-    checked = Settings().updated(steps=steps, ranks=ranks, limits=limits, tolerate=tolerate, ignore=ignore)
+    checked = Settings().updated(steps=steps, ranks=ranks, limits=limits, strict=strict)
+    checked = checked.updated(tolerate=tolerate, ignore=ignore)
     expected = [_checked_expectation(item) for item in _as_list(expect)]
-    mark = Mark(expected, steps, ranks, needs_device=needs_device, requires=_as_list(requires))
+    mark = Mark(expected, steps, ranks, needs_device=needs_device, requires=_as_list(requires), strict=strict)
     mark = replace(mark, limits=checked.limits, tolerate=checked.tolerate, ignore=checked.ignore)
 
     def attach(target: F) -> F:

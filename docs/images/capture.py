@@ -20,7 +20,7 @@ from memleak.model.results import Report
 from memleak.render import html, terminal
 
 HERE = Path(__file__).resolve().parent
-BROWSER = runpy.run_path(str(HERE.parents[1] / "tests" / "render" / "browser.py"))
+BROWSER = runpy.run_path(str(HERE.parents[1] / "tests" / "helpers" / "render" / "browser.py"))
 COLUMNS, LINE_HEIGHT, MARGIN, TERMINAL_WIDTH, PAGE_WIDTH = 80, 19, 20, 716, 1200
 ANSI_COLOURS = ["171b23", "ff8589", "4ccf96", "f0b84e", "7aaeff", "d79bf5", "5fd0e0", "e4e8ef"]
 

@@ -187,7 +187,6 @@ class Reviewer:
             # Heap diagnoses are slow, so one that is recent enough is not made again.
             recent = [key for key, step in status.examined_at.items() if step >= recording.steps / 4]
             due = [s for s in self.suspects if s.is_growing and (s.name == "tensor" or s.key not in recent)]
-            due = [s for s in due if not (s.key in status.evidence and _has_let_go(recording, s))]
         self._has_concluded = True
         has_own_peers = plan.is_script and plan.rank is not None  # which would not take the same steps
         is_late = status.seconds > seconds_allowed(plan)
@@ -200,13 +199,6 @@ def seconds_allowed(plan: Plan) -> float:
     """Return how long a workload may be stepped in all. A diagnosis gets a little beyond `max_time`."""
     is_bounded = plan.settings.steps is None and not plan.is_script
     return plan.settings.max_time + max(3, plan.settings.max_time / 10) if is_bounded else math.inf
-
-
-def _has_let_go(recording: Recording, suspect: Suspect) -> bool:
-    """Say whether the growth went with the workload's end, so that nothing is left to look at."""
-    level = recording.status.last_bytes.get(suspect.device)
-    sizes = next((s.values for s in recording.series if (s.name, s.device) == ("tensor", suspect.device)), [])
-    return level is not None and level < (sizes[-1] + min(sizes[len(sizes) // 2 :])) / 2
 
 
 def in_lockstep(wanted: Sequence[Instruction], *, has_lost_peer: bool = False) -> list[Instruction]:

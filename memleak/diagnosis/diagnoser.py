@@ -72,7 +72,7 @@ class Diagnoser:
 
     def take_census(self) -> None:
         for tracker in self._trackers.values():
-            tracker.count(self._sampler.step)
+            tracker.count(self._sampler.step, has_ended=self._status.has_ended)
 
     def examine(self, suspects: Sequence[Suspect], *, can_step: bool) -> None:
         self._queue.extend(suspects)

@@ -24,6 +24,7 @@ class SiteTracker:
     def __init__(self, probe: TensorProbe, places: Places, step: int) -> None:
         self.probe, self.places = probe, places
         self.censuses: list[Census] = []
+        self.is_released = False  # the growth went with the workload's end, so nothing holds it now
         self._started = step
         self._meter = Meter(probe, reset_peak=False)
         probe.start_tracing()
@@ -34,13 +35,15 @@ class SiteTracker:
     def is_due(self, step: int) -> bool:
         return step > (self.censuses[-1].step * _CENSUS_SPACING if self.censuses else max(0, self._started))
 
-    def count(self, step: int) -> None:
-        if self.censuses and self.censuses[-1].step >= step:
-            return
+    def count(self, step: int, *, has_ended: bool = False) -> None:
         by_stack = self.probe.bytes_by_stack()
         sizes = self.places.group(by_stack)
         sizes[Place(None, False)] += self._meter.read().live - sum(sizes.values())
-        self.censuses.append(Census(step, sizes, by_stack))
+        if has_ended and (growing := growing_places(self.censuses)):
+            lost = sum(self.censuses[-1].sizes[place] - sizes[place] for place in growing)
+            self.is_released = lost > sum(growth.size for growth in growing.values()) / 2
+        if not self.is_released and (not self.censuses or self.censuses[-1].step < step):
+            self.censuses.append(Census(step, sizes, by_stack))
 
 
 def investigate_growth(
@@ -68,6 +71,8 @@ def investigate_growth(
         ignored_per_step=sum(growth.per_step for place, growth in growing.items() if place.is_ignored),
         is_rate_better={growth.is_exact for growth in growing.values()} == {True} and has_fallen(censuses),
     )
+    if tracker.is_released:
+        return evidence
     blamed = {place for place in growing if not place.is_ignored}
     blocks = [block for block in tracker.probe.blocks() if tracker.places.of(block.stack) in blamed]
     # A line that leaks may also allocate what is rightly alive, such as gradients.

@@ -71,7 +71,7 @@ def find_workloads(
                 continue
             for function, mark in answer.items():
                 marked = configured.updated(steps=mark.steps, ranks=mark.ranks, limits=mark.limits)
-                marked = marked.updated(tolerate=mark.tolerate, ignore=mark.ignore)
+                marked = marked.updated(tolerate=mark.tolerate, ignore=mark.ignore, strict=mark.strict)
                 selected.append(Workload(source, function, mark, marked.updated(**flags), [*flags["limits"]]))
         if not selected:
             advice = "Name one as FILE.py:FUNCTION."

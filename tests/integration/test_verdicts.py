@@ -191,4 +191,5 @@ def test_a_buffer_is_named_and_no_other_line_is_blamed(outcome):
 @pytest.mark.slow
 def test_a_loss_that_is_kept_after_backward_is_called_attached(outcome):
     finding = only_finding(outcome.by_function["attached_losses"])
-    assert finding["per_step"] == 4 and "tensor.item()" in finding["hint"]
+    assert 1000 < finding["per_step"] < 3000 and "tensor.item()" in finding["hint"]  # two nodes and a tensor
+    assert "losses.append" in finding["sites"][0]["source"]

@@ -104,7 +104,7 @@ def large_bytes():
     return lambda: log.append(bytes(10_000))
 
 
-@memleak.scenario(expect=["growth:python"])
+@memleak.scenario(expect=["growth:python"], strict=True)
 def growing_string():
     holder = Holder()
     holder.text = ""
@@ -164,7 +164,7 @@ def many_loops_through_cpp(device):
         yield
 
 
-@memleak.scenario(expect=["growth:tensor"], steps=64)
+@memleak.scenario(expect=["growth:graph"], steps=64)
 def attached_losses(device):
     weight, losses = torch.ones(64, device=device, requires_grad=True), []
     while True:
