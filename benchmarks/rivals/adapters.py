@@ -33,7 +33,9 @@ def ask_leak_hunter(step: Step, folder: Path, **options: Any) -> Answer:
     return {"verdict": "fail" if report.leaked else "pass", "detail": report.format()}
 
 
-def ask_pytest_memray(step: Step, folder: Path, *, settle: int, loops: int, limit: str) -> Answer:
+def ask_pytest_memray(
+    step: Step, folder: Path, *, settle: int, loops: int, limit: str, marker: str = "limit_leaks"
+) -> Answer:
     import memray
     import pytest
 
@@ -55,20 +57,26 @@ def ask_pytest_memray(step: Step, folder: Path, *, settle: int, loops: int, limi
             reports.append(report)
 
     test, captures = folder / "test_case.py", folder / "captures"
-    test.write_text(f"import pytest\n@pytest.mark.limit_leaks({limit!r})\ndef test_case(body):\n    body()\n")
+    test.write_text(f"import pytest\n@pytest.mark.{marker}({limit!r})\ndef test_case(body):\n    body()\n")
     # The summary is a report of peaks, which costs time and has no part in the verdict.
     flags = ["--memray", "--hide-memray-summary", f"--memray-bin-path={captures}", f"--rootdir={folder}"]
+    if marker == "limit_memory":  # or a new arena of Python's allocator would add 1 MiB to the peak
+        flags.append("--trace-python-allocators")
     code = pytest.main([str(test), "-p", "pytest_memray.plugin", *flags], plugins=[Bridge()])
     failed = [report for report in reports if report.failed]
-    leaked = any(title == "memray-leaked-memory" for report in failed for title, _ in report.sections)
+    section = {"limit_leaks": "memray-leaked-memory", "limit_memory": "memray-max-memory"}[marker]
+    flagged = any(title == section for report in failed for title, _ in report.sections)
     detail = failed[0].longreprtext if failed else ""
-    if code != pytest.ExitCode.OK and not leaked:
+    if code != pytest.ExitCode.OK and not flagged:
         return {"verdict": "error", "detail": detail or f"pytest ended with {code!r}"}
+    answer = {"verdict": "fail" if flagged else "pass", "detail": detail}
     # The marker compares this figure with its limit, so one capture can be scored at any limit.
     (capture,) = captures.glob("*.bin")
-    records = memray.FileReader(capture).get_leaked_allocation_records(merge_threads=True)
-    largest = max((record.size for record in records), default=0)
-    return {"verdict": "fail" if leaked else "pass", "detail": detail, "largest_stack_bytes": largest}
+    reader = memray.FileReader(capture)
+    if marker == "limit_memory":
+        return {**answer, "peak_bytes": reader.metadata.peak_memory}
+    records = reader.get_leaked_allocation_records(merge_threads=True)
+    return {**answer, "largest_stack_bytes": max((record.size for record in records), default=0)}
 
 
 # For each tool: the module that the parent imports before it forks, and the adapter.

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from cleanup import clean_up_on_signals
 
-from memleak.processes.fork_server import adopt_orphans, kill_descendants
+from memleak.processes.fork_server import kill_descendants
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -76,23 +77,47 @@ def cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def command_for(setting: Setting, targets: Iterable[str], output: Path) -> list[str | Path]:
-    if setting.tool == "memleak":
-        return [sys.executable, "-m", "memleak", "run", *targets, "--device", "cpu", "--json", output]
-    return [PYTHON, HERE / "driver.py", setting.tool, json.dumps(setting.options), output, *targets]
+class DidNotRun(Exception):
+    """A tool ended without writing its answers."""
 
 
-def read_answers(setting: Setting, output: Path) -> Answers:
-    document = json.loads(output.read_text())
-    if setting.tool != "memleak":
-        return document
+def execute(command: list[str | Path], cwd: Path, env: dict[str, str], stdin: str = "") -> Any:
+    """Runs a command whose last argument is to be a JSON file, and returns what it wrote there."""
+    with tempfile.TemporaryDirectory() as folder:
+        output, log = Path(folder, "answers.json"), Path(folder, "log")
+        try:
+            with log.open("w") as stream:
+                subprocess.run(
+                    [*command, output],
+                    cwd=cwd,
+                    env={**env, "TMPDIR": folder},  # a tool that is killed cannot remove its own files
+                    input=stdin.encode(),
+                    stdout=stream,
+                    stderr=stream,
+                    timeout=MAX_ROW_SECONDS,
+                )
+        finally:
+            kill_descendants()
+        if not output.exists():
+            raise DidNotRun(log.read_text()[-4000:])
+        return json.loads(output.read_text())
+
+
+def ask_rival(tool: str, jobs: dict[str, dict[str, Any]], cwd: Path) -> Answers:
+    """Each job has the fields of driver.Job."""
+    env = {**os.environ, **ENVIRONMENTS.get(tool, {})}
+    return execute([PYTHON, HERE / "driver.py", tool], cwd, env, json.dumps(jobs))
+
+
+def ask_memleak(arguments: Iterable[str], cwd: Path, env: dict[str, str]) -> Answers:
+    command = [sys.executable, "-m", "memleak", "run", *arguments, "--device", "cpu", "--json"]
     return {
         result["name"]: {
             "verdict": result["verdict"],
             "detail": " ".join(finding["message"] for finding in result["findings"]) or result["reason"],
             "steps": result["steps"],
         }
-        for result in document["results"]
+        for result in execute(command, cwd, env)["results"]
     }
 
 
@@ -107,25 +132,16 @@ def score(answers: Answers, truth: Truth) -> dict[str, list[str]]:
 
 def measure(setting: Setting, truth: Truth) -> dict[str, Any]:
     """Times the whole command, so that every tool pays for its start-up and for one import of torch."""
-    with tempfile.TemporaryDirectory() as folder:
-        output, log = Path(folder, "answers.json"), Path(folder, "log")
-        wall, cpu = time.monotonic(), cpu_seconds()
-        try:
-            with log.open("w") as stream:
-                subprocess.run(
-                    command_for(setting, truth, output),
-                    cwd=CORPUS / "cases",
-                    env={**os.environ, **ENVIRONMENTS.get(setting.tool, {})},
-                    stdout=stream,
-                    stderr=stream,
-                    timeout=MAX_ROW_SECONDS,
-                )
-        finally:
-            kill_descendants()
-        wall, cpu = time.monotonic() - wall, cpu_seconds() - cpu
-        if not output.exists():
-            sys.exit(f"{setting.tool} did not run:\n{log.read_text()[-4000:]}")
-        answers = read_answers(setting, output)
+    wall, cpu = time.monotonic(), cpu_seconds()
+    try:
+        if setting.tool == "memleak":
+            answers = ask_memleak(truth, CORPUS / "cases", dict(os.environ))
+        else:
+            jobs = {target: {"target": target, "options": setting.options} for target in truth}
+            answers = ask_rival(setting.tool, jobs, CORPUS / "cases")
+    except DidNotRun as error:
+        sys.exit(f"{setting.tool} did not run:\n{error}")
+    wall, cpu = time.monotonic() - wall, cpu_seconds() - cpu
     times = {"wall_seconds": round(wall, 1), "cpu_seconds": round(cpu, 1)}
     return {**asdict(setting), **times, **score(answers, truth), "answers": answers}
 
@@ -199,7 +215,7 @@ def main() -> None:
     }
 
     install()
-    adopt_orphans()
+    clean_up_on_signals()
     args.json.parent.mkdir(parents=True, exist_ok=True)
     rows = []
     for setting in SETTINGS:
