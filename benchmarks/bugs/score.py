@@ -22,11 +22,11 @@ from compare import Setting
 Answers = dict[str, dict[str, dict[str, Any]]]
 Row = dict[str, Any]
 
-# Of each rival's settings for the corpus, the one that caught more there.
+# The corpus's settings, less one that is worse there in both columns.
 SETTINGS = [
     setting
     for setting in compare.SETTINGS
-    if (setting.tool, setting.label) not in {("psleak", "tuned"), ("python-leak-hunter", "defaults")}
+    if (setting.tool, setting.label) != ("python-leak-hunter", "defaults")
 ]
 # These steps get slower as they leak, so that a full run takes minutes. Both releases get a shorter one.
 SLOWING = {"peft_delete_adapter", "peft_xlora_hooks"}
@@ -73,9 +73,10 @@ def ask(setting: Setting, cases: Sequence[Case]) -> Answers:
     return {case.name: {side: answers[f"{case.name}@{side}"] for side in SIDES} for case in cases}
 
 
-def shorten(detail: str | None) -> str:
-    """The file is committed, so each absolute path is cut to its last part, and the text to its start."""
-    return re.sub(r"(?<![\w.])/(?:[^\s/\"']+/)+", "", detail or "").strip()[:300]
+def shorten(answer: dict[str, Any]) -> dict[str, Any]:
+    """The file is committed, so paths lose their folders. An error keeps its end, and a finding its start."""
+    detail = re.sub(r"(?<![\w.])/(?:[^\s/\"']+/)+", "", answer.get("detail") or "").strip()
+    return {**answer, "detail": detail[-300:] if answer["verdict"] == "error" else detail[:300]}
 
 
 def outcome(sides: dict[str, dict[str, Any]]) -> str:
@@ -91,7 +92,7 @@ def merge(rows: list[Row], setting: Setting, answers: Answers) -> list[Row]:
     saved = {(row["tool"], row["label"]): row for row in rows}
     cases = saved.get((setting.tool, setting.label), {}).get("cases", {})
     for name, sides in answers.items():
-        short = {side: {**answer, "detail": shorten(answer.get("detail"))} for side, answer in sides.items()}
+        short = {side: shorten(answer) for side, answer in sides.items()}
         cases[name] = {"outcome": outcome(sides), **short}
     saved[setting.tool, setting.label] = {
         "tool": setting.tool,
