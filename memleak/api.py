@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from memleak.analysis.limits import require_measured
+from memleak.breakdown.block import BlockExplainer
 from memleak.devices import registry
 from memleak.devices.base import Meter
 from memleak.devices.tensors import existing_storages
 from memleak.diagnosis.holders import find_holders
 from memleak.emulator.choice import require_configured_gpu
 from memleak.emulator.labels import omissions_so_far, with_emulation
+from memleak.model.breakdown import Breakdown
 from memleak.model.errors import CheckFailed
 from memleak.model.results import Result, Table, decide
 from memleak.probes.collector import Collector
@@ -106,6 +108,7 @@ class Usage:
         self._final: tuple[str, str, int, int] | None = None
         self._blind_spot: str | None = None
         self._omissions = omissions_so_far()
+        self._explainer: BlockExplainer | None = None
 
     def _figures(self) -> tuple[str, str, int, int]:
         if self._final is not None:
@@ -140,20 +143,30 @@ class Usage:
         """The tensor bytes that remain. It is negative if the block freed older tensors."""
         return self._figures()[3]
 
+    @property
+    def breakdown(self) -> Breakdown | None:
+        """What `peak_bytes` is made of, if `measure` was asked for that."""
+        return self._explainer and self._explainer.breakdown(self.device)
+
     def __repr__(self) -> str:
         return "Usage(device={!r}, probe={!r}, peak_bytes={}, resident_bytes={})".format(*self._figures())
 
 
 @contextlib.contextmanager
-def measure(device: Device | None = None) -> Iterator[Usage]:
-    """Measure the peak and the remaining tensor bytes of a block.
+def measure(device: Device | None = None, *, breakdown: bool = False) -> Iterator[Usage]:
+    """Measure the peak and the remaining tensor bytes of a block. `breakdown` explains the peak too.
 
     Raises `CheckFailed` on leaving it if the device's counters were not measuring.
     """
-    settings = load_settings().updated(device=device)
+    settings = load_settings().updated(device=device, breakdown=breakdown)
     require_configured_gpu(settings)
     with measuring(settings.device) as usage:
-        yield usage
+        usage._explainer = BlockExplainer() if breakdown else None
+        try:
+            yield usage
+        finally:
+            if usage._explainer:
+                usage._explainer.finish(usage.device)
     if usage._blind_spot:
         raise CheckFailed(usage._blind_spot)
 

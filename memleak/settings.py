@@ -51,6 +51,7 @@ class Settings:
     gpus: int | None = None  # None gives each rank a card
     values: str = "auto"
     compare_emulated: bool = False
+    breakdown: bool = False
 
     def updated(self, **given: Any) -> "Settings":
         """Return a copy with the given values validated and applied. None leaves a setting as it is."""
@@ -156,6 +157,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "values": _only(lambda value: value in VALUES, f"none of {', '.join(VALUES)}"),
     "compare_emulated": _switch,
     "strict": _switch,
+    "breakdown": _switch,
 }
 
 

@@ -28,6 +28,7 @@ _OPTIONS = {
     "tolerate": {"multiple": True, "metavar": "RESOURCE=RATE", "help": "Accept this growth per step."},
     "ignore": {"multiple": True, "metavar": "SITE", "help": "Only note growth from FILE[:LINE] or a module."},
     "strict": {"is_flag": True, "default": None, "help": "Fail slow growth of plain Python data too."},
+    "breakdown": {"is_flag": True, "default": None, "help": "Say what the peak is made of."},
 }
 
 snapshot_option = click.option("--snapshot", metavar="FILE", help="On a finding, save a CUDA snapshot.")
@@ -89,6 +90,7 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
             flags["limits"] = parse_pairs("limit", flags.pop("limit"))
             flags["tolerate"] = parse_pairs("tolerate", flags["tolerate"])
             flags["strict"] = flags["strict"] or None
+            flags["breakdown"] = flags["breakdown"] or None
             function(flags=flags, **options)
 
         return with_options(command, {name: _OPTIONS[name] for name in names} | {"verbose": _VERBOSE})

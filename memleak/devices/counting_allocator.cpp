@@ -125,6 +125,7 @@ c10::DeleterFnPtr inner_free = nullptr;
 bool* (*emulator_is_computing)() = nullptr;
 auto& code_deallocator = PyCode_Type[6];  // tp_dealloc
 void (*free_code)(void*) = nullptr;
+void (*observer)(int64_t device, int64_t address, int64_t size, int64_t kind) = nullptr;  // of breakdowns
 thread_local int64_t freed_here = 0;
 using Guard = std::lock_guard<std::mutex>;
 
@@ -182,6 +183,7 @@ void save_peak() {
 }
 
 void remember(void* address, int64_t size, bool is_new) {
+  if (observer) observer(-1, int64_t(address), size, 0);
   Guard guard(state.lock);
   int64_t stack = trace.is_on && is_new && state.layout.previous ? current_stack() : 0;
   state.blocks.add({address, size, stack});
@@ -191,13 +193,16 @@ void remember(void* address, int64_t size, bool is_new) {
 }
 
 int64_t forget(void* address) {
-  Guard guard(state.lock);
+  std::unique_lock guard(state.lock);
   Block& slot = state.blocks.find(address);
   if (!slot.address) return 0;
   save_peak();
   if (slot.stack) trace.bytes_by_stack[slot.stack] -= slot.size;
   state.live -= slot.size;
-  return state.blocks.remove(slot).size;
+  int64_t size = state.blocks.remove(slot).size;
+  guard.unlock();
+  if (observer) observer(-1, int64_t(address), -size, 0);
+  return size;
 }
 
 void release(void* address) {
@@ -299,6 +304,13 @@ void* memleak_reader() {
     const char* doc;
   } definition{"read_counters", read_counters, kOneArgument, nullptr};
   return PyCFunction_NewEx(&definition, nullptr, nullptr);
+}
+
+void memleak_report_to(decltype(observer) function) { observer = function; }
+
+int64_t memleak_current_stack() {
+  Guard guard(state.lock);
+  return trace.is_on && state.layout.previous ? current_stack() : 0;
 }
 
 int64_t memleak_freed_here() { return freed_here; }

@@ -65,7 +65,9 @@ class CountingProbe(HostTensorProbe):
         if not self._counts_exactly():
             library.memleak_uninstall()
             raise BuildError(f"it miscounted a trial tensor, so torch {torch.__version__}'s internals differ")
-        if not self._reads_frames():
+        self.stack_reader = library.memleak_current_stack  # a C function that gives a number for `stack`
+        self.frame_layout = _FRAME_LAYOUTS[sys.version_info[:2]] if self._reads_frames() else (0,) * 8
+        if not any(self.frame_layout):
             self.caveat = "CPU tensors have no allocation sites: memleak cannot read this Python's frames."
         atexit.register(library.memleak_set_layout, None)  # Python is about to free daemon threads' frames
 
@@ -91,6 +93,10 @@ class CountingProbe(HostTensorProbe):
     def _take_reading(self, reset_peak: bool) -> Counters:
         return self._read_counters(reset_peak)
 
+    def report_to(self, observer: object) -> None:
+        """Have a C function called for each allocation and free."""
+        self._library.memleak_report_to(observer)
+
     def host_bytes(self) -> int:
         return self._read_counters(False)[0]
 
@@ -111,33 +117,33 @@ class CountingProbe(HostTensorProbe):
         self._stacks = {}
 
     def blocks(self) -> list[Block]:
-        numbers = _fetch(self._library.memleak_slots)
+        numbers = fetch(self._library.memleak_slots)
         rows = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
-        return [Block(address, size, self._stack(stack)) for address, size, stack in rows if address]
+        return [Block(address, size, self.stack(stack)) for address, size, stack in rows if address]
 
     def bytes_by_stack(self) -> dict[Stack, int]:
-        return self._by_stack(_fetch(self._library.memleak_bytes_by_stack))
+        return self._by_stack(fetch(self._library.memleak_bytes_by_stack))
 
     def bytes_at_peak(self) -> dict[Stack, int]:
-        return self._by_stack(_fetch(self._library.memleak_bytes_at_peak))
+        return self._by_stack(fetch(self._library.memleak_bytes_at_peak))
 
     def _by_stack(self, sizes: list[int]) -> dict[Stack, int]:
         totals: dict[Stack, int] = {}
         for number, size in enumerate(sizes):
             if size:  # code that is compiled again gives equal stacks under new numbers
-                stack = self._stack(number)
+                stack = self.stack(number)
                 totals[stack] = totals.get(stack, 0) + size
         return totals
 
-    def _stack(self, number: int) -> Stack:
+    def stack(self, number: int) -> Stack:
         if (stack := self._stacks.get(number)) is None:
             codes: list[Any] = []  # the library fills it
-            rows = zip(_fetch(self._library.memleak_stack, number, id(codes)), codes, strict=True)
+            rows = zip(fetch(self._library.memleak_stack, number, id(codes)), codes, strict=True)
             stack = tuple((code.co_filename, line, code.co_name) for line, code in rows)
         return self._stacks.setdefault(number, stack)
 
 
-def _fetch(function: Any, *arguments: int) -> list[int]:
+def fetch(function: Any, *arguments: int) -> list[int]:
     room = 512  # powers of two only: ctypes keeps a class for every array length
     while True:
         buffer = (ctypes.c_int64 * room)()

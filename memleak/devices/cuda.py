@@ -56,6 +56,17 @@ def _attach() -> None:
     history.start_if_wanted()
 
 
+def has_events() -> bool:
+    return _events is not None
+
+
+def report_to(observer: object) -> None:
+    """Have a C function called for each of the allocator's events, from now or from when CUDA starts."""
+    register()
+    if torch.backends.cuda.is_built():
+        torch.cuda._lazy_call(lambda: _events and _events.report_to(observer))
+
+
 def _current(stats: dict[str, Any], name: str, field: str = "current") -> int:
     return int(stats[name]["all"][field]) if name in stats else 0
 

@@ -35,6 +35,9 @@ struct State {
 };
 
 State& state = *new State;  // never destroyed: tensors outlive statics
+using Observer = void (*)(int64_t device, int64_t address, int64_t size, int64_t kind);
+enum Kind { kTensor, kWorkspace, kSegment, kRefusal };  // as in breakdown/journal.cpp
+Observer observer = nullptr;
 using Guard = std::lock_guard<std::mutex>;
 
 bool is_called_by_cublas() {
@@ -60,8 +63,12 @@ void add(Device& device, int64_t address, int64_t size, bool is_workspace) {
 // A template, because the entry's class has moved between namespaces.
 template <class Entry>
 void on_event(const Entry& entry) {
-  if (entry.action_ != Entry::ALLOC && entry.action_ != Entry::FREE_REQUESTED) return;
   const int64_t address = entry.addr_, size = entry.size_;
+  auto report = [&](int sign, Kind kind) { observer ? observer(entry.device_, address, sign * size, kind) : void(); };
+  if (entry.action_ == Entry::SEGMENT_ALLOC || entry.action_ == Entry::SEGMENT_MAP) report(1, kSegment);
+  if (entry.action_ == Entry::SEGMENT_FREE || entry.action_ == Entry::SEGMENT_UNMAP) report(-1, kSegment);
+  if (entry.action_ == Entry::OOM) report(1, kRefusal);
+  if (entry.action_ != Entry::ALLOC && entry.action_ != Entry::FREE_REQUESTED) return;
   Guard guard(state.lock);
   Device& device = state.devices[entry.device_];
   if (entry.action_ == Entry::ALLOC) {
@@ -71,14 +78,17 @@ void on_event(const Entry& entry) {
     if (is_candidate) device.was_workspace[device.candidates++ % kRemembered] = is_workspace;
     ++device.allocations;
     add(device, address, size, is_workspace);
+    report(1, is_workspace ? kWorkspace : kTensor);
   } else if (auto found = std::find(device.workspaces.begin(), device.workspaces.end(), address);
              found != device.workspaces.end()) {
     device.workspaces.erase(found);
     device.workspace -= size;
+    report(-1, kWorkspace);
   } else {
     device.live -= size;
     device.freed += size;
     --device.blocks;
+    report(-1, kTensor);
   }
 }
 
@@ -91,6 +101,8 @@ void memleak_attach() {
   backtrace(&frame, 1);  // the first call loads a library
   allocator::attachAllocatorTraceTracker([](const auto& entry) { on_event(entry); });
 }
+
+void memleak_report_to(Observer function) { observer = function; }
 
 int64_t memleak_is_caching() { return allocator::isEnabled(); }
 

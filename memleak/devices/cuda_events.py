@@ -73,6 +73,9 @@ class AllocatorEvents:
         self._library.memleak_read(device, reset_peak, self._totals)
         return Totals(*self._totals)
 
+    def report_to(self, observer: object) -> None:
+        self._library.memleak_report_to(observer)
+
     def is_caching(self) -> bool:
         return bool(self._library.memleak_is_caching())
 

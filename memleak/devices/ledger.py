@@ -5,6 +5,8 @@ import sys
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 
@@ -17,6 +19,10 @@ class Ledger(TensorProbe):
 
     It takes no lock: frees arrive from the garbage collector and in forked children, where one would hang.
     """
+
+    observers: ClassVar[
+        dict[str, Callable[[int, int], None]]
+    ] = {}  # by device: given an address and a change
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,6 +51,8 @@ class Ledger(TensorProbe):
         self._peak = max(self._peak, self._live)
         if self._tracers and self._live > self._traced_peak:
             self._traced_peak, self._peak_unsaved = self._live, True
+        if observer := self.observers.get(self.device):
+            observer(storage.data_ptr(), size)
         self.strike(key)  # a resized storage has both of its blocks for a moment
         if size:
             watcher = weakref.ref(storage, lambda _: self._on_free(key))
@@ -57,6 +65,8 @@ class Ledger(TensorProbe):
         self._save_peak()
         block = entry[0]
         self._live -= block.size
+        if observer := self.observers.get(self.device):
+            observer(block.address, -block.size)
         if block.stack in self._by_stack:
             self._by_stack[block.stack] -= block.size
         return block.size

@@ -20,6 +20,10 @@ MAX_SITES = 20
 _STARTING_FOLDER = os.path.join(os.getcwd(), "")  # a workload may change folder
 
 
+def shown_path(file: str) -> str:
+    return file.removeprefix(_STARTING_FOLDER)
+
+
 class Place(NamedTuple):
     """The frame that a stack is blamed on."""
 
@@ -68,7 +72,7 @@ class Places:
             if place.frame and size > 0 and ignored in (None, place.is_ignored) and len(sites) < MAX_SITES:
                 file, line, function = place.frame
                 source = linecache.getline(file, line).strip()[:200] if self._read_source else ""
-                shown = file.removeprefix(_STARTING_FOLDER)
+                shown = shown_path(file)
                 sites.append(Site(shown, line, size, function, source, self._via.get(place, "")))
         return sites
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from memleak import model
+from memleak.model.breakdown import Breakdown
 from memleak.model.errors import CheckFailed
 
 SCHEMA = 1
@@ -54,6 +55,7 @@ class Finding:
     process: str | None = None  # the child in which it was found
     phase: str | None = None  # the evaluation in which it was found
     period: int | None = None  # in steps, of growth that comes at intervals
+    sites_show_change: bool = False  # their bytes are what a regression added, and not all that they hold
 
     def matches(self, expectation: str) -> bool:
         """Say whether this is what `growth`, `growth:tensor` or `limit:peak_bytes` asks for."""
@@ -132,6 +134,7 @@ class Result:
     values: Values | None = "exact"  # None when an emulated process ended before it could tell
     holders: list[Holder] = field(default_factory=list)  # of memory that stays, largest first
     coverage: Coverage | None = field(default=None, repr=False)
+    breakdown: Breakdown | None = field(default=None, repr=False)
 
     def raise_for_findings(self) -> None:
         """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""

@@ -23,6 +23,7 @@ from memleak.recording.headroom import Headroom
 from memleak.recording.records import Plan, Status, Stop
 from memleak.recording.sampler import Sampler
 from memleak.session.clock import Clock
+from memleak.session.explaining import Explaining
 from memleak.session.facts import facts_of, room_of
 from memleak.session.failures import failure_of
 from memleak.session.retention import Retention
@@ -45,6 +46,8 @@ class Session(contextlib.ExitStack):
             cleanup.enter_context(registry.cpu_probe().listening())
             self.sampler = Sampler(capture, device, SaveWatcher(folder).read if folder else None)
             cleanup.callback(self.sampler.collector.close)
+            self._explaining = Explaining(capture)
+            cleanup.callback(self._explaining.close)
             self._peaks = self._trace_peaks()
             cleanup.callback(self._close_peaks)
             self._diagnoser = Diagnoser(self.sampler, self.status, self.plan)
@@ -97,6 +100,7 @@ class Session(contextlib.ExitStack):
             self._close_peaks()
             self._peaks = self._trace_peaks()
             self.sampler.restart()
+            self._explaining.restart()
             status.generation, status.taken, status.stop = status.generation + 1, 0, None
             status.examined_at, status.evidence = {}, {}
             self.begin(None)
@@ -136,6 +140,7 @@ class Session(contextlib.ExitStack):
             sampler.sample_slowly(skip_native=diagnoser.tracing_grows_heap)
             if diagnoser.is_census_due:
                 sampler.do_own_work(diagnoser.take_census)
+        self._explaining.after_step(step)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -155,6 +160,8 @@ class Session(contextlib.ExitStack):
             status.has_grown_plenty = self._headroom.has_grown_plenty
         if is_full and status.stop is None:
             self._update_facts()
+            if self.plan.is_script and status.taken:  # it may be killed
+                self._explain()
         while True:
             status.seconds, status.is_diagnosing = self._clock.read(status.taken), diagnoser.is_busy
             instruction = self._instruction = self._ask()
@@ -192,18 +199,24 @@ class Session(contextlib.ExitStack):
         status.room = room_of(self.sampler)
         self._show_facts()
 
+    def _explain(self, out_of_memory: BaseException | None = None) -> None:
+        self._explaining.update(self._facts.device or "cpu", out_of_memory)
+        self._show_facts()
+
     def _show_facts(self) -> None:
         facts = dataclasses.replace(self._facts, counted=self.status.facts.counted)
-        self.status.facts = with_emulation(facts, self._omissions)
+        self.status.facts = with_emulation(self._explaining.added_to(facts), self._omissions)
         if self._peaks:
             self.status.peak_sites |= {name: self._peaks.sites(name, facts.device) for name in PEAK_METRICS}
 
-    def _stop_measuring(self, stop: Stop | None) -> None:
+    def _stop_measuring(self, stop: Stop | None, error: BaseException | None = None) -> None:
         self._update_facts()
+        self._explain(error if self.status.failure and self.status.failure.is_out_of_memory else None)
         self.status.stop = stop
         if self.retention and self._peaks:
             self.retention.note_stacks()
         self._close_peaks()
+        self._explaining.close()
         if self.plan.checkpoints:
             self._facts, doubts = with_saved_checkpoints(
                 self._facts, self.plan.checkpoints, self.plan.settings
@@ -221,7 +234,8 @@ class Session(contextlib.ExitStack):
             with self._paused():
                 if stop is Stop.ENDED:  # what follows the last step counts towards the peaks too
                     status.last_bytes = self.sampler.sample_end()
-                self._stop_measuring(stop)
+                    self._explaining.after_step(self.sampler.step)
+                self._stop_measuring(stop, error)
             self._check_in(is_full=False)
         with self._paused():
             self._diagnoser.advance(has_stepped=False)

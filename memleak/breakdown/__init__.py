@@ -1,0 +1,1 @@
+"""What a peak is made of. It runs in the measured process, and only when asked."""

@@ -1,0 +1,362 @@
+// Keeps a journal of a step's blocks: when each came and went, and which line, module and operator made it.
+// It only looks on. Python hooks or a dispatch mode would change what torch allocates and compiles.
+// journal.py loads it with ctypes, and mirrors the structs that are copied out.
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <list>
+#include <map>
+#include <memory_resource>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+extern "C" char* PyGILState_GetThisThreadState();
+
+namespace {
+
+constexpr int kMaxDepth = 64;
+constexpr size_t kMaxRows = 200000;    // of each table of distinct things
+constexpr size_t kMaxBlocks = 400000;  // that have gone; a longer step is taken in parts
+constexpr size_t kOrigins = 1 << 17;   // autograd nodes that are remembered
+constexpr int64_t kNever = INT64_MAX;
+enum Kind { kTensor, kWorkspace, kSegment, kRefusal };
+enum Slot { kSetup, kMeasured, kCurrent };
+
+// The tables stay out of malloc's heap, where the host probe would take them for a leak.
+struct Pages : std::pmr::memory_resource {
+  void* do_allocate(size_t bytes, size_t alignment) override {
+    size_t slack = alignment > 4096 ? alignment : 0;
+    void* start = mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    return reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(start) + alignment - 1) & ~(alignment - 1));
+  }
+  void do_deallocate(void* start, size_t bytes, size_t) override { munmap(start, bytes); }
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
+
+// Never destroyed: tensors outlive statics.
+auto* const pool = new std::pmr::unsynchronized_pool_resource(new Pages);
+
+// Numbers distinct rows. Row 0 is all zeros, and stands for none.
+template <size_t N>
+struct Table {
+  using Row = std::array<int64_t, N>;
+  std::pmr::vector<Row> rows{1, Row{}, pool};
+  std::pmr::map<Row, int64_t> numbers{pool};
+
+  int64_t number(const Row& row) {
+    if (auto known = numbers.find(row); known != numbers.end()) return known->second;
+    if (rows.size() >= kMaxRows) return 0;
+    rows.push_back(row);
+    return numbers[row] = rows.size() - 1;
+  }
+};
+
+struct Block {
+  int64_t address, size, kind, context, born, died = kNever;
+  int64_t call = 0;  // the operator call that made it; -1 once it has gone within that call
+  int64_t died_in_backward = 0, label = 0;
+};
+
+// The blocks that were alive at some time in one step.
+struct Window {
+  int64_t peak = -kNever, peak_at = 0, start = 0, refused = 0, refused_at = 0;
+  std::pmr::vector<Block> blocks{pool};
+};
+
+struct Device {
+  int64_t clock = 0, level = 0;
+  Window windows[3];
+  std::pmr::unordered_map<int64_t, size_t> live{pool};  // by address and kind
+  Window& now = windows[kCurrent];
+
+  Device() { now.peak = 0; }
+  static int64_t key(int64_t address, int64_t kind) { return address * 4 + kind; }
+
+  void end_step(int slot) {
+    if (now.peak > windows[slot].peak) windows[slot] = now;
+    auto& blocks = now.blocks;
+    size_t kept = 0;
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      if (blocks[i].died != kNever) continue;
+      if (kept != i) {
+        blocks[kept] = blocks[i];
+        auto found = live.find(key(blocks[i].address, blocks[i].kind));
+        if (found != live.end() && found->second == i) found->second = kept;
+      }
+      ++kept;
+    }
+    blocks.resize(kept);
+    now.peak = level, now.peak_at = now.start = clock, now.refused = 0;
+  }
+};
+
+struct Journal {
+  int slot = kSetup;
+  std::pmr::map<int64_t, Device> devices{pool};
+};
+
+// Offsets into Python's structures, and the code of the frame whose first local is the module being called.
+struct Layout {
+  int64_t cframe, frame, previous, code, locals, module_call;
+};
+
+struct Origin {
+  uint64_t node;
+  int64_t context;
+};
+
+struct State {
+  std::mutex lock;  // whoever holds it never waits for the GIL
+  std::list<Journal> journals;
+  Layout layout{};
+  int64_t (*current_stack)() = nullptr;
+  at::CallbackHandle callback = 0;
+  std::pmr::map<std::pmr::string, int64_t, std::less<>> numbers_of_names{pool};
+  std::pmr::vector<const char*> names{1, "", pool};
+  Table<2> operators;  // the caller, and a name
+  Table<3> modules;    // the caller, an address, and the name of a class
+  Table<6> contexts;   // a stack, modules, operators, a forward context, in backward, builds a graph
+  std::pmr::vector<int64_t> ran_backward{pool};  // by context
+  std::pmr::vector<Origin> origins{pool};
+};
+
+State& state = *new State;
+std::atomic<bool> is_on{false};
+std::atomic<int64_t> calls{0};
+using Guard = std::lock_guard<std::mutex>;
+
+// An operator or an autograd node that this thread is in.
+struct Scope {
+  const void* record;
+  int64_t operators, call, origin;
+  uint64_t first_node;  // the sequence number that the next autograd node had at its start
+  bool is_backward, is_node, has_grad_mode;
+};
+
+thread_local Scope scopes[kMaxDepth + 1];  // the first stands for none
+thread_local int depth = 0;
+thread_local int64_t last_origin = 0;
+
+int64_t number_of(std::string_view name) {
+  auto& numbers = state.numbers_of_names;
+  if (auto known = numbers.find(name); known != numbers.end()) return known->second;
+  if (state.names.size() >= kMaxRows) return 0;
+  state.names.push_back(numbers.emplace(name, state.names.size()).first->first.c_str());
+  return state.names.size() - 1;
+}
+
+char* field(char* object, int64_t offset) {
+  uintptr_t word;
+  std::memcpy(&word, object + offset, sizeof word);
+  return reinterpret_cast<char*>(word & ~uintptr_t(3));  // Python 3.14 tags its references
+}
+
+// A thread's frames stand still while it is in a C call, so they can be read without the GIL.
+char* top_frame() {
+  char* thread = state.layout.previous ? PyGILState_GetThisThreadState() : nullptr;
+  if (thread && state.layout.cframe) thread = field(thread, state.layout.cframe);
+  return thread ? field(thread, state.layout.frame) : nullptr;
+}
+
+int64_t current_modules() {
+  const Layout& at = state.layout;
+  char* found[kMaxDepth];
+  int count = 0;
+  for (char* frame = at.locals ? top_frame() : nullptr; frame && count < kMaxDepth; frame = field(frame, at.previous))
+    if (int64_t(field(frame, at.code)) == at.module_call)
+      if (char* module = field(frame, at.locals)) found[count++] = module;
+  int64_t chain = 0;
+  while (count--) {
+    constexpr int kType = 8, kName = 24;  // ob_type and tp_name
+    const char* name = *reinterpret_cast<char**>(field(found[count], kType) + kName);
+    chain = state.modules.number({chain, int64_t(found[count]), number_of(name)});
+  }
+  return chain;
+}
+
+int64_t current_context(int64_t stack) {
+  const Scope& in = scopes[depth];
+  // Autograd makes an operator's node before its kernel runs. In backward, grad mode means recomputation.
+  bool has_graph = in.has_grad_mode && (in.is_backward || at::sequence_number::peek() > in.first_node);
+  return state.contexts.number({stack, current_modules(), in.operators, in.origin, in.is_backward, has_graph});
+}
+
+uint64_t node_key(uint64_t thread, int64_t sequence) { return thread * 0x9E3779B97F4A7C15 + sequence; }
+
+std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& record) {
+  if (depth == kMaxDepth || !is_on) return nullptr;
+  constexpr std::string_view kEngine = "autograd::engine::evaluate_function: ";
+  const std::string_view name = record.name();
+  const bool is_node = record.scope() == at::RecordScope::BACKWARD_FUNCTION;
+  const bool is_engine = name.substr(0, kEngine.size()) == kEngine;
+  const bool may_make_node = !is_node && !is_engine && record.seqNr() >= 0;
+  const int64_t stack = may_make_node ? state.current_stack() : 0;
+  Guard guard(state.lock);
+  if (state.journals.empty()) return nullptr;
+  Scope scope = scopes[depth];
+  if (is_node || is_engine) {
+    uint64_t key = node_key(record.forwardThreadId(), record.seqNr());
+    if (Origin origin = state.origins[key % kOrigins]; is_node && record.seqNr() >= 0) {
+      last_origin = origin.node == key ? origin.context : 0;
+      state.ran_backward.resize(state.contexts.rows.size());
+      state.ran_backward[last_origin] = true;
+    }
+    // The engine sums and casts a node's results after the node has returned.
+    if (is_node && scope.is_node) scopes[depth].origin = last_origin;
+    scope = {nullptr, 0, 0, last_origin, 0, true, true, false};
+  } else {
+    if (!depth || scope.is_node)
+      scope.first_node = at::sequence_number::peek(), scope.has_grad_mode = c10::GradMode::is_enabled();
+    if (!scope.call && name.find("::") != name.npos) scope.call = ++calls;
+    scope.is_node = false;
+  }
+  scope.record = &record;
+  scope.operators = state.operators.number({scope.operators, number_of(name)});
+  scopes[++depth] = scope;
+  if (may_make_node) {  // of the operators that see one number, the last has made the node
+    uint64_t key = node_key(at::RecordFunction::currentThreadId(), record.seqNr());
+    state.origins[key % kOrigins] = {key, current_context(stack)};
+  }
+  return nullptr;
+}
+
+void leave(const at::RecordFunction& record, at::ObserverContext*) {
+  for (int i = depth; i > 0; --i)
+    if (scopes[i].record == &record) return void(depth = i - 1);
+}
+
+void note(Device& device, int slot, int64_t address, int64_t size, int64_t kind, int64_t context) {
+  Window& now = device.now;
+  if (kind == kRefusal) return void((now.refused = size, now.refused_at = device.clock));
+  const int64_t time = ++device.clock, key = Device::key(address, kind), call = scopes[depth].call;
+  if (size > 0) {
+    device.live[key] = now.blocks.size();
+    now.blocks.push_back({address, size, kind, context, time, kNever, call});
+  } else if (auto found = device.live.find(key); found != device.live.end() && now.blocks[found->second].size == -size) {
+    Block& block = now.blocks[found->second];
+    block.died = time, block.died_in_backward = scopes[depth].is_backward;
+    if (call && call == block.call) block.call = -1;
+    device.live.erase(found);
+  } else {  // it is older than the journal, and its going lowers the level all the same
+    now.blocks.push_back({address, size, kind, 0, time});
+  }
+  if (kind == kTensor && (device.level += size) > now.peak) now.peak = device.level, now.peak_at = time;
+  if (size < 0 && size_t(time - now.start) > 2 * kMaxBlocks) device.end_step(slot);
+}
+
+// The readers below return how many numbers there are, and write only if all of them fit.
+template <typename Row>
+int64_t copy_out(const std::pmr::vector<Row>& rows, int64_t* out, int64_t room) {
+  int64_t count = rows.size() * sizeof(Row) / sizeof *out;
+  if (count && count <= room) std::memcpy(out, rows.data(), count * sizeof *out);
+  return count;
+}
+
+}  // namespace
+
+extern "C" {
+
+// The allocators call this. A size below zero is a free.
+void memleak_observe(int64_t device, int64_t address, int64_t size, int64_t kind) {
+  if (!is_on || !size) return;
+  const bool has_context = size > 0 && kind == kTensor;
+  const int64_t stack = has_context ? state.current_stack() : 0;
+  Guard guard(state.lock);
+  const int64_t context = has_context && is_on ? current_context(stack) : 0;
+  for (Journal& journal : state.journals) note(journal.devices[device], journal.slot, address, size, kind, context);
+}
+
+// The caller's first local is `witness`, which shows where a frame keeps its locals.
+int64_t memleak_install(const Layout* layout, char* witness, int64_t (*current_stack)()) {
+  state.layout = *layout, state.current_stack = current_stack;
+  auto in_child = [] { is_on = false, state.lock.unlock(); };
+  pthread_atfork([] { state.lock.lock(); }, [] { state.lock.unlock(); }, in_child);
+  char* frame = top_frame();
+  for (int64_t offset = 0; frame && offset < 512; offset += 8)
+    if (field(frame, offset) == witness) return state.layout.locals = offset;
+  return 0;
+}
+
+// Python is about to free the frames of daemon threads.
+void memleak_stop() { is_on = false; }
+
+Journal* memleak_open() {
+  if (!state.callback) {
+    auto scopes = {at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION};
+    state.callback = at::addGlobalCallback(at::RecordFunctionCallback(enter, leave).scopes(scopes));
+  }
+  Guard guard(state.lock);
+  state.origins.resize(kOrigins);
+  is_on = true;
+  return &state.journals.emplace_back();
+}
+
+void memleak_close(Journal* journal) {
+  std::unique_lock guard(state.lock);
+  state.journals.remove_if([&](Journal& one) { return &one == journal; });
+  if (!state.journals.empty()) return;
+  is_on = false;
+  state.contexts = {}, state.modules = {};
+  state.origins.clear(), state.ran_backward.clear();
+  guard.unlock();
+  at::removeCallback(std::exchange(state.callback, 0));
+}
+
+// Returns the sum of the devices' peaks in this step.
+int64_t memleak_step_peak(Journal* journal) {
+  Guard guard(state.lock);
+  int64_t total = 0;
+  for (auto& [_, device] : journal->devices) total += device.now.peak;
+  return total;
+}
+
+// Keeps the step if it has the highest peak of its slot.
+void memleak_end_step(Journal* journal, int64_t slot, int64_t next_slot) {
+  Guard guard(state.lock);
+  for (auto& [_, device] : journal->devices) device.end_step(slot);
+  journal->slot = next_slot;
+}
+
+// Takes all steps so far as set-up.
+void memleak_restart(Journal* journal) {
+  Guard guard(state.lock);
+  for (auto& [_, device] : journal->devices) {
+    Window* windows = device.windows;
+    if (windows[kMeasured].peak > windows[kSetup].peak) windows[kSetup] = windows[kMeasured];
+    windows[kMeasured] = {};
+  }
+  journal->slot = kSetup;
+}
+
+void memleak_label(Journal* journal, int64_t index, int64_t address, int64_t label) {
+  Guard guard(state.lock);
+  Device& device = journal->devices[index];
+  if (auto found = device.live.find(Device::key(address, kTensor)); found != device.live.end())
+    device.now.blocks[found->second].label = label;
+}
+
+// Writes the window's five figures, and then its blocks.
+int64_t memleak_window(int64_t* out, int64_t room, Journal* journal, int64_t device, int64_t slot) {
+  Guard guard(state.lock);
+  const Window& window = journal->devices[device].windows[slot];
+  if (window.peak == -kNever) return 0;
+  for (int64_t value : {window.peak, window.peak_at, window.start, window.refused, window.refused_at}) *out++ = value;
+  return 5 + copy_out(window.blocks, out, room - 5);
+}
+
+int64_t memleak_table(int64_t* out, int64_t room, int64_t which) {
+  Guard guard(state.lock);
+  if (which == 0) return copy_out(state.contexts.rows, out, room);
+  if (which == 1) return copy_out(state.modules.rows, out, room);
+  if (which == 2) return copy_out(state.operators.rows, out, room);
+  return which == 3 ? copy_out(state.ran_backward, out, room) : copy_out(state.names, out, room);
+}
+}
