@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from memleak.analysis.changes import digest_of
 from memleak.analysis.limits import exactly
 from memleak.model.documents import read_document, to_plain
 from memleak.model.errors import UsageError
@@ -14,7 +15,8 @@ from memleak.model.files import write_text
 from memleak.model.results import ALLOCATOR_METRICS, PEAK_METRICS, Finding, Result, decide
 from memleak.settings import DEFAULT_TOLERANCE, Tolerance
 
-SCHEMA = 2  # which added emulated entries. A file without any is written as 1, for older releases to read
+# 2 added emulated entries, and 3 breakdowns. A file gets the lowest that will do, for older releases to read.
+SCHEMA = 3
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Entry:
     torch: str
     emulated: bool = False
     gpu: str | None = None  # the emulated card
+    breakdown: dict[str, int] = field(default_factory=dict)  # of the peak, as `digest_of` gives it
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,9 @@ def _compared(result: Result) -> dict[str, float]:
 
 def entry_of(result: Result, ranks: int | None, torch_version: str) -> Entry:
     conditions = (result.steps, result.warmup, result.threads, ranks, result.probe, result.cpu_capability)
-    return Entry(_compared(result), *conditions, torch_version, result.emulated, _emulated_card(result))
+    entry = Entry(_compared(result), *conditions, torch_version, result.emulated, _emulated_card(result))
+    is_of_peak = result.breakdown and result.breakdown.moment == "peak"
+    return replace(entry, breakdown=digest_of(result.breakdown)) if is_of_peak else entry
 
 
 def update_baseline(path: Path, entries: Mapping[tuple[str, str], Entry]) -> None:
@@ -91,9 +96,12 @@ def update_baseline(path: Path, entries: Mapping[tuple[str, str], Entry]) -> Non
         workloads.setdefault(name, {})[kind] = entry
     document: dict[str, Any] = {"schema": 1, "workloads": to_plain(workloads)}
     for plain in (plain for kinds in document["workloads"].values() for plain in kinds.values()):
-        if plain["emulated"]:
-            document["schema"] = SCHEMA
-        else:
+        document["schema"] = max(
+            document["schema"], 3 if plain["breakdown"] else 2 if plain["emulated"] else 1
+        )
+        if not plain["breakdown"]:
+            del plain["breakdown"]
+        if not plain["emulated"]:
             del plain["emulated"], plain["gpu"]
     write_text(path, json.dumps(document, indent=2, sort_keys=True) + "\n")
 
@@ -136,7 +144,7 @@ class Comparison:
         if obstacle := self._obstacle(result, key, entry, ranks):
             return decide(result, doubt=f"{obstacle} Record it with: {self.update_command}")
         assert entry is not None
-        findings, notes = self._differences(result, entry)
+        findings, notes = self.differences(result, entry)
         notes = result.notes + notes + self._changed_conditions(result, entry)
         draft = replace(result, findings=result.findings + findings, notes=notes)
         return replace(decide(draft) if findings else draft, baseline=entry.metrics)
@@ -157,7 +165,7 @@ class Comparison:
             return f"The baseline has {gone[0]}, which this run did not measure."
         return None if entry.metrics or not _compared(result) else f"The baseline has no metrics for {key}."
 
-    def _differences(self, result: Result, entry: Entry) -> tuple[list[Finding], list[str]]:
+    def differences(self, result: Result, entry: Entry) -> tuple[list[Finding], list[str]]:
         findings, improvements, notes = [], [], []
         for metric, value in _compared(result).items():
             if metric not in entry.metrics:

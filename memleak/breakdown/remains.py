@@ -28,9 +28,8 @@ def _in_graphs(objects: list[Any]) -> set[int]:
 
 
 def _phase(stack: Stack) -> str:
-    for file, _, function in stack:
-        if function == "_engine_run_backward":
-            return "backward"
+    if any(function == "_engine_run_backward" for _, _, function in stack):
+        return "backward"
     for file, _, function in stack:
         if function == "_call_impl":
             return "forward"

@@ -10,7 +10,7 @@ from memleak.model import __version__
 from memleak.model.errors import UsageError, suggest
 from memleak.model.text import printable
 
-COMMANDS = ("list", "run", "watch", "gate", "emulate", "inspect", "compact", "report", "doctor")
+COMMANDS = ("list", "run", "watch", "gate", "diff", "emulate", "inspect", "compact", "report", "doctor")
 
 
 class _Commands(click.Group):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from memleak.model.results import COUNTED_RESOURCES, RETAINED, Finding, Result, Site
 from memleak.model.text import printable
-from memleak.render import wording
+from memleak.render import peaks, wording
 from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import first_rows, metric_label, metric_value, printable_lines, short_path
@@ -52,7 +52,9 @@ class Details:
         return bool(self.statements or self.traceback or self.remarks or self.grids)
 
 
-def details_of(result: Result, bars: str = BARS, *, with_metrics: bool = False) -> Details:
+def details_of(
+    result: Result, bars: str = BARS, *, with_metrics: bool = False, draws_peak: bool = False
+) -> Details:
     """Explain a result. `with_metrics` is for formats that have no table of metrics."""
     statements = [Statement([line], []) for line in _unmet_expectations(result)]
     for finding in result.findings:
@@ -64,6 +66,12 @@ def details_of(result: Result, bars: str = BARS, *, with_metrics: bool = False) 
     remarks += [_prose("note", note) for note in result.notes]
     traceback = printable_lines(result.traceback) if result.traceback else []
     grids = [table_grid(table) for table in result.tables if table.rows and table.columns]
+    if breakdown := result.breakdown:
+        remarks.append(_prose("breakdown", peaks.sentence_of(breakdown)))
+        remarks += [_prose("reserved", text) for text in [peaks.reserved_of(breakdown)] if text]
+        remarks += [_prose("advice", text) for text in peaks.advice_of(breakdown)]
+        views = [] if draws_peak else [peaks.category_grid(breakdown), peaks.module_grid(breakdown)]
+        grids += [grid for grid in (*views, peaks.line_grid(breakdown)) if grid.rows]
     return Details(statements, traceback, remarks, grids)
 
 
@@ -87,7 +95,7 @@ def _evidence(finding: Finding) -> list[Fact]:
         sites, more = first_rows(finding.sites)
         verb = _SITE_VERBS.get(finding.resource or "", "allocated")
         is_peak = finding.kind in ("limit", "regression") and finding.metric != RETAINED
-        label = "at the peak" if is_peak else f"{verb} at"
+        label = "added at" if finding.sites_show_change else "at the peak" if is_peak else f"{verb} at"
         facts.append(Fact(label, [_site(site, finding) for site in sites], more, is_code=True))
     if finding.retainers:
         retainers, more = first_rows(finding.retainers)
@@ -105,6 +113,7 @@ def _evidence(finding: Finding) -> list[Fact]:
 
 def _site(site: Site, finding: Finding) -> Item:
     amount = metric_value("count" if finding.resource in COUNTED_RESOURCES else "site_bytes", site.bytes)
+    amount = f"+{amount}" if finding.sites_show_change else amount
     place, source = f"{short_path(site.file)}:{site.line}", printable(site.source.strip().expandtabs(4))
     return Item(place, amount if site.bytes else "", source, printable(site.via))
 

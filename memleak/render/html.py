@@ -6,7 +6,8 @@ import jinja2
 
 from memleak.model.results import Report, Result
 from memleak.model.text import printable
-from memleak.render import wording
+from memleak.model.units import format_bytes
+from memleak.render import peaks, timeline, wording
 from memleak.render.charts import BarChart, Chart, Variant, bar_charts, step_charts, variants_of
 from memleak.render.details import details_of
 from memleak.render.grids import metrics_grid, verdict_grids
@@ -32,6 +33,8 @@ def render(report: Report) -> str:
         keep_trailing_newline=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    helpers = (format_bytes, peaks.module_tree, peaks.share_of, timeline.drawing_of, timeline.legend_of)
+    templates.globals.update({helper.__name__: helper for helper in helpers})
     return templates.get_template("page.html.j2").render(
         tally=wording.tally(report.results),
         caveats=wording.caveats(report.results),

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from memleak.analysis.baselines import Comparison, Entry, entry_of, key_of, kind_of_result, update_baseline
+from memleak.analysis.baselines import (
+    Comparison,
+    Entry,
+    entry_of,
+    key_of,
+    kind_of,
+    kind_of_result,
+    update_baseline,
+)
+from memleak.analysis.changes import explain_regressions
 from memleak.emulator.launch import emulated_card
 from memleak.model.environment import torch_version
 from memleak.model.results import PEAK_METRICS, Finding, Result
@@ -14,17 +23,26 @@ from memleak.supervisor.supervisor import Supervisor
 _NOT_RECORDED = "It was not recorded in the baseline."
 
 
+def _with_breakdown(found: Found) -> Found:
+    return (
+        found
+        if isinstance(found, Result)
+        else replace(found, settings=replace(found.settings, breakdown=True))
+    )
+
+
 def record(supervisor: Supervisor, workloads: Sequence[Found], path: Path) -> tuple[list[Result], int]:
     """Return the results, and how many were written: those ok on every rank, so no leak becomes the norm."""
     entries: dict[tuple[str, str], Entry] = {}
     results = []
     for workload in workloads:
-        ranks = run_workload(supervisor, workload)
+        ranks = run_workload(supervisor, _with_breakdown(workload))
         if isinstance(workload, Workload) and all(result.ok for result in ranks):
             for result in ranks:
                 entry = entry_of(result, workload.settings.ranks, torch_version())
                 entries[key_of(workload.key, result.rank), kind_of_result(result)] = entry
-            results += ranks
+            is_wanted = workload.settings.breakdown
+            results += [one if is_wanted or one.findings else replace(one, breakdown=None) for one in ranks]
         else:
             results += [replace(result, notes=[*result.notes, _NOT_RECORDED]) for result in ranks]
     if entries:
@@ -46,7 +64,7 @@ def compare(supervisor: Supervisor, workload: Found, comparison: Comparison, fla
     if not risen:
         return results
     # Tracing has a cost, so it is left to a second run. A limit of zero makes that one name the lines.
-    settings = replace(workload.settings, limits=dict.fromkeys(filter(None, risen), 0))
+    settings = replace(workload.settings, limits=dict.fromkeys(["peak_bytes", *filter(None, risen)], 0))
     traced = run_workload(supervisor, replace(workload, settings=settings), by_device=recorded)
     sites = {(result.rank, finding.metric): finding.sites for result in traced for finding in result.findings}
 
@@ -54,4 +72,12 @@ def compare(supervisor: Supervisor, workload: Found, comparison: Comparison, fla
         is_regression = finding.kind == "regression"
         return replace(finding, sites=sites.get((rank, finding.metric), [])) if is_regression else finding
 
-    return [replace(one, findings=[with_sites(f, one.rank) for f in one.findings]) for one in results]
+    def explained(result: Result) -> Result:
+        breakdown = next((one.breakdown for one in traced if one.rank == result.rank), None)
+        findings = [with_sites(finding, result.rank) for finding in result.findings]
+        known = comparison.entries_for(key_of(workload.key, result.rank), emulated_card())
+        entry = known.get(kind_of(result.device))
+        result = replace(result, findings=findings, breakdown=breakdown or result.breakdown)
+        return explain_regressions(result, entry.breakdown if entry else {})
+
+    return [explained(result) for result in results]
