@@ -146,7 +146,7 @@ class Usage:
     @property
     def breakdown(self) -> Breakdown | None:
         """What `peak_bytes` is made of, if `measure` was asked for that."""
-        return self._explainer and self._explainer.breakdown(self.device)
+        return self._explainer.breakdown(self.device) if self._explainer else None
 
     def __repr__(self) -> str:
         return "Usage(device={!r}, probe={!r}, peak_bytes={}, resident_bytes={})".format(*self._figures())

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from os.path import basename, commonprefix
+from itertools import takewhile
+from os.path import basename
 
 from memleak.model.breakdown import Breakdown, Part
 from memleak.model.results import Finding, Result, Site
@@ -78,7 +79,8 @@ def _headline(metric: str, rise: float, changes: Sequence[Part], site: Site) -> 
     own = [p for p in changes if (p.site.file, p.site.line) == (site.file, site.line) and p.site.bytes > 0]
     category = own[0].category
     paths = [part.module.split(".") for part in own if part.category == category]
-    what = " of ".join(filter(None, [category, ".".join(commonprefix(paths))]))
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    what = " of ".join(filter(None, [category, ".".join(names[0] for names in shared)]))
     label = metric.removesuffix("_bytes").replace("_", " ")
     share = "" if abs(site.bytes - rise) <= 0.05 * rise else f" (+{format_bytes(site.bytes)})"
     return f"{label} +{format_bytes(rise)}: {what}, {site.file}:{site.line}{share}"

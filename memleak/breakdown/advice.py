@@ -1,5 +1,6 @@
 """Advice that a step's blocks carry. Each saving comes from playing the step again with the change made."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -66,13 +67,23 @@ def _foreach(step: Step) -> Changes:
 
 
 def _early_gradients(step: Step) -> Changes:
-    """Find gradients of the step before that are dropped only after this step's forward pass."""
+    """Find gradients that are dropped between the next forward pass and its backward pass."""
     fresh = [block for block in step.blocks if block.born > step.start]
-    forward = next((block.born for block in fresh if block.maker.phase == "forward"), NEVER)
-    backward = next((block.born for block in fresh if block.maker.phase == "backward"), 0)
-    return _without(
-        step, lambda b: b.category == "gradients" and b.born <= step.start and forward < b.died < backward
-    )
+    times = {
+        phase: [one.born for one in fresh if one.maker.phase == phase] for phase in ("forward", "backward")
+    }
+
+    def following(phase: str, time: int) -> int:
+        index = bisect_right(times[phase], time)
+        return times[phase][index] if index < len(times[phase]) else NEVER
+
+    changes: Changes = {}
+    for index, block in enumerate(step.blocks):
+        if block.category == "gradients":
+            forward = following("forward", block.born)
+            if forward < block.died < following("backward", forward) < NEVER:
+                changes[index] = block._replace(died=forward)
+    return changes
 
 
 def _call_of(context: Context) -> Stack:

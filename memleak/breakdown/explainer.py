@@ -47,7 +47,7 @@ class Explainer:
         """Label the blocks of parameters, gradients and optimizer state, and name the modules."""
         with collector_paused():  # a collection could free tensors sooner than the workload would have
             self._owners.find(Collector.recent_objects())
-            for device, address, category, module in self._owners.census():
+            for device, address, category, module in self._owners.census(self._journal.called_modules()):
                 label = self._labels.setdefault((category, module), len(self._labels))
                 self._journal.label(device, address, label)
 

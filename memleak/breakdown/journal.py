@@ -152,6 +152,10 @@ class Journal:
         entries = list(map(Entry._make, _rows(numbers[5:], len(Entry._fields))))
         return Window(peak, peak_at, start, refused, refused_at, entries)
 
+    def called_modules(self) -> set[int]:
+        """Return the `id` of each module that has run."""
+        return set(fetch(self._library.memleak_table, 1)[1::3])
+
     def contexts(self) -> list[Context]:
         # Other threads may add rows meanwhile, so a table is read before those that it refers to.
         contexts, modules, operators, ran, texts = (fetch(self._library.memleak_table, n) for n in range(5))

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -75,13 +75,19 @@ class Owners:
             else:
                 self._optimizers[id(thing)] = thing
 
-    def _named_modules(self) -> dict[int, tuple[Module, str]]:
-        """The largest model's modules go by their paths. Those of any other start with its class."""
+    def _named_modules(self, called: Collection[int]) -> dict[int, tuple[Module, str]]:
+        """The modules of the largest model that ran go by their paths. Any other's start with its class."""
         modules = list(self._modules.values())
         children = {id(child) for module in modules for _, child in _members(module, "_modules")}
         trees = [list(_walk(module, "", set())) for module in modules if id(module) not in children]
         named: dict[int, tuple[Module, str]] = {}
-        trees.sort(key=lambda tree: (-len(tree), type(tree[0][0]).__name__))
+        trees.sort(
+            key=lambda tree: (
+                not any(id(one) in called for one, _ in tree),
+                -len(tree),
+                type(tree[0][0]).__name__,
+            )
+        )
         for number, tree in enumerate(trees):
             root = [type(module).__name__ for module, path in tree if not path][-1]
             is_main = number == 0 or (root, len(tree)) == (type(trees[0][0][0]).__name__, len(trees[0]))
@@ -91,10 +97,10 @@ class Owners:
         self.names |= {(key, type(module).__name__): name for key, (module, name) in named.items()}
         return named
 
-    def census(self) -> Iterator[Owned]:
+    def census(self, called: Collection[int] = ()) -> Iterator[Owned]:
         """Yield the storages of optimizer state, gradients and parameters. Of two claims the later holds."""
         weights: dict[int, tuple[torch.Tensor, str]] = {}
-        for module, name in self._named_modules().values():
+        for module, name in self._named_modules(called).values():
             for _, tensor in (*_members(module, "_parameters"), *_members(module, "_buffers")):
                 weights.setdefault(id(tensor), (tensor, name))
         claims: list[tuple[object, str, str]] = []

@@ -64,7 +64,7 @@ def report_to(observer: object) -> None:
     """Have a C function called for each of the allocator's events, from now or from when CUDA starts."""
     register()
     if torch.backends.cuda.is_built():
-        torch.cuda._lazy_call(lambda: _events and _events.report_to(observer))
+        torch.cuda._lazy_call(lambda: _events.report_to(observer) if _events else None)
 
 
 def _current(stats: dict[str, Any], name: str, field: str = "current") -> int:

@@ -52,7 +52,7 @@ def test_the_baseline_is_sorted_and_records_its_conditions(recorded):
     assert text == json.dumps(document, indent=2, sort_keys=True) + "\n"
     entry = document["workloads"]["jobs/work.py:train"]["cpu"]
     assert (document["schema"], entry["steps"], entry["threads"], entry["ranks"], entry["probe"]) == (
-        1,
+        3,
         40,
         2,
         None,
@@ -67,13 +67,23 @@ def test_the_gate_repeats_the_recorded_conditions_from_any_folder(project):
     assert (done.code, done.result["steps"], done.result["threads"], done.result["notes"]) == (0, 40, 2, [])
 
 
-def test_a_regression_names_the_lines_at_the_peak(project):
+def test_a_regression_names_the_lines_that_rose(project):
     done = measured("gate", cwd=project, env={"SIZE": "200000", "ERROR": "0.02"})
     findings = {finding["metric"]: finding for finding in done.result["findings"]}
     assert (done.code, set(findings)) == (1, {"peak_bytes", "step_peak_bytes", "setup_peak_bytes", "error"})
     peak = findings["peak_bytes"]
     assert (peak["kind"], peak["value"], peak["limit"]) == ("regression", 804_000, pytest.approx(424_200))
+    assert [(site["line"], site["bytes"]) for site in peak["sites"]] == [(8, 400_000)]
+
+
+def test_a_baseline_without_a_breakdown_gives_the_lines_at_the_peak(project):
+    document = json.loads((project / "base.json").read_text()) | {"schema": 1}
+    del document["workloads"]["jobs/work.py:train"]["cpu"]["breakdown"]
+    (project / "base.json").write_text(json.dumps(document))
+    result = measured("gate", cwd=project, env={"SIZE": "200000"}).result
+    (peak,) = [finding for finding in result["findings"] if finding["metric"] == "peak_bytes"]
     assert [(site["line"], site["bytes"]) for site in peak["sites"]] == [(8, 800_000), (5, 4000)]
+    assert not peak["sites_show_change"] and result["breakdown"]["bytes"] == 804_000
 
 
 def test_tolerances_are_adjustable_and_an_improvement_says_how_to_lock_it_in(project):
@@ -101,7 +111,7 @@ def test_a_missing_entry_is_no_pass(project):
     ("change", "message"),
     [
         (None, "no baseline"),
-        (('"schema": 1', '"schema": 99'), "newer memleak"),
+        (('"schema": 3', '"schema": 99'), "newer memleak"),
         (('"steps": 40', '"stpes": 40'), "unknown key 'stpes'"),
         (('"steps": 40', '"steps": "40"'), "cpu.steps must be a whole number"),
         (('"error": 0.01', '"error": NaN'), "not a finite number"),
