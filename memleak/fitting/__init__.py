@@ -1,0 +1,1 @@
+"""`memleak fit`: finds the largest value of a parameter that runs on a card, or within a limit."""
