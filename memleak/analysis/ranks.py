@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import median_low
 
 from memleak.analysis.limits import require_measured
@@ -25,6 +25,7 @@ class Outcome:
     ending: Ending
     failed_at: float | None = None
     was_waiting: bool = False  # for other ranks, so one of those is more likely to blame
+    blind_spots: list[str] = field(default_factory=list)  # what it could not measure, however long it ran
 
 
 def outcome_of(recording: Recording, children: Sequence[Recording], ending: Ending) -> Outcome:
@@ -33,7 +34,7 @@ def outcome_of(recording: Recording, children: Sequence[Recording], ending: Endi
         return Outcome(result, ending, failure.time, failure.is_in_collective)
     is_ended_by_launcher = ending.exit_code == -signal.SIGTERM
     if result.reason is None or header.is_finished or is_ended_by_launcher:
-        return Outcome(result, ending)
+        return Outcome(result, ending, blind_spots=recording.status.doubts)
     is_in_collective = any(waits_for_other_ranks(file) for file, _, _ in ending.stack[:1])
     is_waiting = ending.cause is Cause.TIMEOUT and (is_in_collective or header.question != header.answer)
     failed_at = ending.time if ending.cause in (Cause.ITSELF, Cause.TIMEOUT) else None

@@ -10,7 +10,9 @@ from memleak.model import __version__
 from memleak.model.errors import UsageError, suggest
 from memleak.model.text import printable
 
-COMMANDS = ("list", "run", "watch", "gate", "diff", "emulate", "inspect", "compact", "report", "doctor")
+COMMANDS = (
+    "list", "run", "watch", "gate", "diff", "fit", "emulate", "inspect", "compact", "report", "doctor",
+)  # fmt: skip
 
 
 class _Commands(click.Group):

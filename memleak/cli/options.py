@@ -88,9 +88,9 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
         def command(**options: Any) -> None:
             flags = {name: options.pop(name) for name in names}
             flags["limits"] = parse_pairs("limit", flags.pop("limit"))
-            flags["tolerate"] = parse_pairs("tolerate", flags["tolerate"])
-            flags["strict"] = flags["strict"] or None
-            flags["breakdown"] = flags["breakdown"] or None
+            flags["tolerate"] = parse_pairs("tolerate", flags.get("tolerate", ()))
+            flags["strict"] = flags.get("strict") or None
+            flags["breakdown"] = flags.get("breakdown") or None
             function(flags=flags, **options)
 
         return with_options(command, {name: _OPTIONS[name] for name in names} | {"verbose": _VERBOSE})

@@ -29,9 +29,11 @@ def warn_of_leak(result: Result, seconds_per_step: float) -> None:
 
 
 @contextlib.contextmanager
-def supervising_workloads(*, show_output: bool, capture: str | None) -> Iterator[Supervisor]:
+def supervising_workloads(
+    preload: str = PRELOAD, *, show_output: bool, capture: str | None
+) -> Iterator[Supervisor]:
     captures = require_unused(Path(capture), None) if capture else None
-    with Supervisor(captures=captures, stdout=2 if show_output else None, preload=PRELOAD) as supervisor:
+    with Supervisor(captures=captures, stdout=2 if show_output else None, preload=preload) as supervisor:
         if sys.stderr.isatty() and not show_output and not logging.getLogger("memleak").handlers:
             supervisor.on_progress = supervisor.enter_context(_progress_bar())
         yield supervisor

@@ -15,6 +15,7 @@ _HEADLINE_METRICS = (
     {"file_bytes": "file", "tensor_bytes": "used", "wasted_bytes": "wasted"},
     {"reserved_bytes": "reserved", "allocated_bytes": "allocated", "inactive_split_bytes": "split"},
 )
+_FIT_METRICS = {"largest_fit": "largest fit", "peak_bytes": "peak", "room_bytes": "room", "fit_runs": "runs"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Grid:
 
 def headline_metrics(result: Result) -> dict[str, str]:
     """Return the metrics that the result's verdict table shows, or none if it has nothing to show."""
+    if "fit_runs" in result.metrics:
+        return _FIT_METRICS
     if result.steps:
         return _HEADLINE_METRICS[0]
     return next((names for names in _HEADLINE_METRICS if next(iter(names)) in result.metrics), {})

@@ -6,7 +6,7 @@ import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -95,14 +95,25 @@ def unmet_requirement(requirements: list[str]) -> str | None:
     return None
 
 
-def arguments_for(function: Callable[..., Any], name: str, offered: dict[str, Any]) -> dict[str, Any]:
-    arguments = {}
-    for key, parameter in inspect.signature(function).parameters.items():
+def arguments_for(
+    function: Callable[..., Any], name: str, offered: dict[str, Any], varied: Mapping[str, int]
+) -> dict[str, Any]:
+    """Return those of the `offered` arguments that it takes, and the `varied` ones, which it must take."""
+    arguments, parameters = dict[str, Any](varied), inspect.signature(function).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    for key in varied:
+        if key in offered:
+            raise UsageError(f"{key!r} cannot be varied, because memleak gives it to a workload itself.")
+        if key not in parameters and not takes_any:
+            advice = suggest(key, parameters.keys() - offered.keys()) or f"Add {key} to its parameters."
+            raise UsageError(f"{name} has no parameter {key!r} to vary. {advice}")
+    for key, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if key in offered:
             arguments[key] = offered[key]
-        elif parameter.default is parameter.empty and not is_variadic:
-            raise UsageError(f"{name} takes {key!r}, but a workload is given only device and tmp_path.")
+        elif parameter.default is parameter.empty and not is_variadic and key not in varied:
+            given = ", ".join([*varied, "device and tmp_path"])
+            raise UsageError(f"{name} takes {key!r}, but a workload is given only {given}.")
     return arguments
 
 

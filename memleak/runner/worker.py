@@ -99,7 +99,7 @@ def _measure(capture: Capture, folder: Folder, job: Job) -> None:
     function = getattr(loading.import_source(job.source), job.function or "")
     torch_device = torch.device("sim:0" if device == "sim" else device)
     offered = {"device": torch_device, "tmp_path": job.scratch / "tmp_path"}
-    arguments = loading.arguments_for(function, plan.name, offered)
+    arguments = loading.arguments_for(function, plan.name, offered, job.varied)
     capture.change_plan(replace(plan, checkpoints=None if plan.rank else arguments.get("tmp_path")))
     _seed(plan.settings.seed)
     retention = Retention()
@@ -114,7 +114,7 @@ def _measure(capture: Capture, folder: Folder, job: Job) -> None:
         if not session.is_closed:
             session.finish(Stop.FAILED, error)
         raise
-    if not session.is_closed:
+    if not session.is_closed and not job.varied:
         session.measure_retained(_drop_workload)
 
 

@@ -87,7 +87,8 @@ class Supervisor(contextlib.ExitStack):
         launcher.start(tasks)
         cause = self._follow(launcher, plan, trees, timeout)
         exits, now = dict(launcher.exits), time.time()
-        if plan.is_script and cause is Cause.ITSELF and all(tree.main.header.is_finished for tree in trees):
+        has_finished = cause is Cause.ITSELF and all(tree.main.header.is_finished for tree in trees)
+        if has_finished and not self._preload:  # an isolated job leaves nothing running
             self._lingering = len(trees)
         else:
             launcher.kill(1 if cause is Cause.INTERRUPT else 30)
@@ -131,7 +132,7 @@ class Supervisor(contextlib.ExitStack):
                 since_failure += waited
             if since_failure > _GRACE_SECONDS and not all(ended):
                 return Cause.SUPERVISOR
-            if not plan.is_script and (self.was_interrupted or _is_using_up_memory()):
+            if self._preload and (self.was_interrupted or _is_using_up_memory()):
                 return Cause.INTERRUPT if self.was_interrupted else Cause.MEMORY
 
     def _answer(self, plan: Plan, running: list[Tree], has_lost_peer: bool) -> None:

@@ -4,6 +4,7 @@ import ast
 import builtins
 import importlib.util
 import os
+import shlex
 import sys
 import types
 from collections.abc import Sequence
@@ -41,6 +42,16 @@ class Script:
         exec(compile(tree, self.file, "exec", dont_inherit=True), vars(main))
 
 
+def refuse_notebook(file: str) -> None:
+    """Its JSON is often valid Python, which would run and do nothing."""
+    if file.lower().endswith(".ipynb"):
+        convert = f"`jupyter nbconvert --to script {shlex.quote(file)}`"
+        cure = (
+            f"Make a script of it with {convert}, or measure a cell with `%load_ext memleak` and `%%memleak`."
+        )
+        raise UsageError(f"{file} is a notebook, not a script. {cure}")
+
+
 def locate(target: str, arguments: Sequence[str], *, is_module: bool) -> Script:
     """Find the script, and put its folder first on the path."""
     if is_module:
@@ -55,6 +66,7 @@ def locate(target: str, arguments: Sequence[str], *, is_module: bool) -> Script:
             raise UsageError(f"There is no module {target!r} that can be run.")
         script = Script(target, spec.origin or "", [spec.origin or "", *arguments], spec)
     elif os.path.isfile(target):
+        refuse_notebook(target)
         sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
         script = Script(target, os.path.abspath(target), [target, *arguments], None)
     else:

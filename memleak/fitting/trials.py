@@ -1,0 +1,129 @@
+"""Runs a program with one value, and says whether it fitted."""
+
+import enum
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from memleak.analysis.limits import limit_findings
+from memleak.analysis.ranks import Outcome, merge
+from memleak.fitting.job import CardState, read_states
+from memleak.fitting.search import Reading
+from memleak.fitting.target import Program
+from memleak.model.errors import UsageError, suggest
+from memleak.model.results import BUILT_IN_METRICS, Finding, Result
+from memleak.processes.fork_server import Task
+from memleak.processes.ranks import rank_environments
+from memleak.supervisor.supervisor import Supervisor
+
+# How a full card shows where torch's native allocator is not the one that notices.
+_CARD_IS_FULL = re.compile(
+    r"^\S*OutOfMemoryError\b|^\S+: .*(CUDA error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED)", re.M
+)
+
+
+class End(enum.Enum):
+    """How a run ended, as a report words it."""
+
+    FITS = "fits"
+    OUT_OF_MEMORY = "out of memory"
+    OVER_LIMIT = "over the limit"
+    FAILED = "failed"  # for another reason
+    UNMEASURED = "not measured"
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What a run must stay within."""
+
+    limits: Mapping[str, float]
+    kept_free: int = 0  # of a real card. An emulated one is made smaller instead
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run, by the rank that decided it."""
+
+    value: int
+    end: End
+    result: Result
+    load: float = 0  # as a share of the tightest bound
+    card: CardState | None = None  # at the first refusal, if there was one
+    broken: list[Finding] = field(default_factory=list)
+    problem: str = ""  # why it has failed or was not measured
+
+    @property
+    def reading(self) -> Reading:
+        stranded = self.card.stranded / self.card.room if self.card else 0
+        return Reading(self.value, self.end is End.FITS, self.load, self.end is End.OUT_OF_MEMORY, stranded)
+
+
+def highest_peak(result: Result) -> int:
+    """A card must hold the set-up too."""
+    return int(max(result.metrics.get(name, 0) for name in ("peak_bytes", "setup_peak_bytes")))
+
+
+def run_trial(
+    supervisor: Supervisor, program: Program, bounds: Bounds, value: int, timeout: float | None
+) -> Trial:
+    scratch, plan = supervisor.new_scratch(), program.plan
+    states = scratch / "states"
+    task = Task("memleak.fitting.job:work", (program.task(value, scratch), states, bounds.kept_free))
+    ranks = rank_environments(plan.settings.ranks) if plan.settings.ranks else []
+    outcomes = supervisor.run(plan, task, ranks, timeout=timeout, keep=False)
+    cards = read_states(states)
+    shutil.rmtree(scratch, ignore_errors=True)
+    results = merge(outcomes, plan)
+    if results[0].bad_input:
+        raise UsageError(results[0].reason)
+    if supervisor.was_interrupted:
+        return Trial(value, End.FAILED, replace(results[0], traceback=None), problem="It was interrupted.")
+    return judge_trial(value, outcomes, results, cards, bounds.limits)
+
+
+def judge_trial(
+    value: int,
+    outcomes: Sequence[Outcome],
+    results: Sequence[Result],
+    cards: Sequence[CardState],
+    limits: Mapping[str, float],
+) -> Trial:
+    """`outcomes` and `results` have an item for each rank."""
+    pairs = zip(outcomes, results, strict=False)
+    failed = [result for one, result in pairs if one.failed_at or result.verdict in ("error", "skipped")]
+    culprit = next((result for result in failed if result.traceback), failed[0] if failed else None)
+    if refusal := next((state for state in cards if state.requested), None):
+        result = replace(culprit or results[0], device=f"cuda:{refusal.device}")
+        load = (refusal.allocated + refusal.requested) / refusal.room
+        return Trial(value, End.OUT_OF_MEMORY, result, load, refusal)
+    if culprit and _CARD_IS_FULL.search(culprit.traceback or ""):
+        return Trial(value, End.OUT_OF_MEMORY, culprit)
+    if culprit:
+        return Trial(value, End.FAILED, culprit, problem=culprit.reason or "")
+    if doubts := [doubt for one in outcomes for doubt in one.blind_spots]:
+        return Trial(value, End.UNMEASURED, results[0], problem=" ".join(dict.fromkeys(doubts)))
+    card = min(cards, key=lambda state: state.room, default=None)
+    trials = [_judge_rank(value, result, card, limits) for result in results]
+    return max(trials, key=lambda trial: (trial.end is End.UNMEASURED, trial.end is not End.FITS, trial.load))
+
+
+def _judge_rank(value: int, result: Result, card: CardState | None, limits: Mapping[str, float]) -> Trial:
+    if "peak_bytes" not in result.metrics and "setup_peak_bytes" in result.metrics:  # it ended in warm-up
+        result = replace(result, metrics={"peak_bytes": highest_peak(result), **result.metrics})
+    metrics, is_on_card = result.metrics, card is not None and (result.device or "").startswith("cuda")
+    if not (is_on_card or limits):
+        advice = "Move its tensors there, or give a limit such as --limit peak_bytes=8GiB."
+        return Trial(value, End.UNMEASURED, result, problem=f"It never used the GPU. {advice}")
+    for name in limits.keys() - metrics.keys():
+        problem = f"There is a limit on {name!r}, but no such metric was measured."
+        if name not in BUILT_IN_METRICS:
+            raise UsageError(f"{problem} {suggest(name, metrics)}")
+        return Trial(value, End.UNMEASURED, result, problem=problem)
+    # A limit of zero and a metric that is NaN decide a run, but give the curve nothing to go by.
+    loads = [load for name, limit in limits.items() if limit and 0 <= (load := metrics[name] / limit) < 1e18]
+    if card and is_on_card:
+        loads.append((highest_peak(result) + metrics.get("workspace_bytes", 0)) / card.room)
+    broken = limit_findings(metrics, limits, result.device)
+    end = End.OVER_LIMIT if broken else End.FITS
+    return Trial(value, end, result, max(loads, default=0), card if is_on_card else None, broken)
