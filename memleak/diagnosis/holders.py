@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from memleak.devices.tensors import is_node_type, is_tensor
+from memleak.diagnosis.notebook_names import notebook_roots
 from memleak.diagnosis.paths import PathWriter, is_collection, type_name
 from memleak.diagnosis.retainers import addresses_of, explain_unreached
 from memleak.diagnosis.walk import LocalName, Visit, Walk, find_roots
@@ -29,7 +30,7 @@ def find_holders(sizes: Mapping[int, int], *, into_libraries: bool = True) -> Ho
     walk, left, held = Walk(), dict(sizes), dict[int, tuple[Visit, Counter[str]]]()
     users, libraries = find_roots(None)
     with collector_paused():
-        for roots in (users, libraries) if into_libraries else (users,):
+        for roots in (*notebook_roots(), users, *([libraries] if into_libraries else [])):
             for visit, _ in walk.spread(roots, into_libraries=roots is libraries):
                 if size := sum(left.pop(address, 0) for address in addresses_of(visit.thing)):
                     owner, content = _owner_of(visit.path())

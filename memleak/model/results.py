@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from memleak import model
 from memleak.model.breakdown import Breakdown
@@ -141,6 +141,12 @@ class Result:
         if self.verdict != "pass":
             __tracebackhide__ = True
             raise CheckFailed(model.describe(self))
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(model.describe(self))
+
+    def _repr_html_(self) -> str | None:
+        return model.embed(self)
 
 
 def decide(

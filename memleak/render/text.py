@@ -31,7 +31,7 @@ def describe(result: Result) -> str:
     """Return everything that is known about the result."""
     details = details_of(result)
     lines = [f"{status_of(result).label}  {title_of(result)}", *map(str, detail_lines(details))]
-    lines += map(str, _fact_lines(_circumstances(result)))
+    lines += map(str, circumstance_lines(result))
     for grid in details.grids:
         lines += ["", *(f"{INDENT}{line}".rstrip() for line in _grid_lines(grid))]
     return "\n".join(lines)
@@ -61,13 +61,13 @@ def _fact_lines(facts: list[Fact]) -> Iterator[Line]:
             yield Line(INDENT + ("" if index else fact.label).ljust(_LABEL_WIDTH), parts)
 
 
-def _circumstances(result: Result) -> list[Fact]:
+def circumstance_lines(result: Result) -> Iterator[Line]:
     """What the verdict table would say, for a reader who has none."""
     extent = f"{result.steps:,} step{'s' * (result.steps != 1)}" if result.steps else ""
     run = " on ".join(filter(None, [extent, device_of(result)]))
     measured = ": ".join(filter(None, [run, list_metrics(result, list(result.metrics))]))
     items = [Item(text) for text in (measured, *caveats([result])) if text]
-    return [Fact("measured", items)]
+    return _fact_lines([Fact("measured", items)])
 
 
 def _grid_lines(grid: Grid) -> Iterator[str]:

@@ -26,7 +26,7 @@ class Retention:
     """Create it before the work, on the host and every device at once."""
 
     def __init__(self) -> None:
-        self._before = {block.address: block.size for block in _live_blocks()}
+        self._before = {block.address: block for block in _live_blocks()}
         self._stacks: dict[int, Stack] = {}
 
     def note_stacks(self) -> None:
@@ -34,7 +34,12 @@ class Retention:
         self._stacks = {block.address: block.stack for block in _live_blocks() if block.stack}
 
     def _new_blocks(self) -> dict[int, int]:
-        return {address: size for address, size, _ in _live_blocks() if self._before.get(address) != size}
+        return {block.address: block.size for block in _live_blocks() if self._is_new(block)}
+
+    def _is_new(self, block: Block) -> bool:
+        """A new block often takes the place of a freed one of its size, and only its stack tells."""
+        old = self._before.get(block.address)
+        return not old or old.size != block.size or self._stacks.get(block.address, old.stack) != old.stack
 
     def measure(self, limit: float | None) -> Retained:
         """Call once the work has been dropped."""

@@ -1,0 +1,1 @@
+"""`%%memleak`, for IPython and Jupyter. `%load_ext memleak` registers it."""
