@@ -4,12 +4,14 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 # Under a limit nothing stops a run that is far too large, so values rise by no more than this at once.
 _MOST_GROWTH = 16
-_PATIENCE = 3  # runs that may fail to halve the gap before the next one must
-_NOISE = 0.01  # about how far fragmentation moves an edge, as a share of its value
-_NEAR = 1.1  # a curve that puts the edge further above a failure than this has the wrong shape
+_PATIENCE = 4  # predictions that may fail to halve the gap before a run must
+_NOISE = 0.005  # about how far from its prediction fragmentation puts an edge, as a share of its value
+_NEAR = 1.05  # a curve that puts the edge further above a failure than this has the wrong shape
+_FLAT = 1.001  # a peak that has risen by less is one that the value has no part in, such as the optimizer's
 _Point = tuple[int, float]
 
 
@@ -37,16 +39,17 @@ def next_value(
     loads = dict(expected or {}) | {one.value: one.load for one in readings if not one.ran_out}
     if not loads:
         return values[0]
-    has_failure, guess = high < len(values), _predict(values, loads, readings, high)
-    middle = _middle(values, low, high) if has_failure else len(values) - 1
-    if has_failure and (_has_stalled(values, readings) or _is_far_off(values, guess, high)):
+    failure = next((one for one in readings if values.index(one.value) == high), None)
+    guess = _predict(values, loads, failure)
+    middle = _middle(values, low, high) if failure else len(values) - 1
+    if failure and _is_curve_wrong(values, readings, failure, guess):
         index = middle
     elif guess >= high:
-        index = max(middle, high - _stride(values, readings, high))
+        index = max(middle, high - _stride(values, readings, failure))
     elif guess <= low:
-        index = min(middle, low + _stride(values, readings, low))
+        index = min(middle, low + _stride(values, readings, failure))
     else:
-        index = guess
+        index = middle if _has_stalled(values, readings) else guess
     index = min(index, bisect_right(values, _MOST_GROWTH * max(1, *loads)) - 1)
     return values[min(max(index, low + 1), high - 1)]
 
@@ -70,31 +73,31 @@ def _has_stalled(values: range, readings: Sequence[Reading]) -> bool:
     return was_high < len(values) and high - low > (was_high - was_low) / 2
 
 
-def _is_far_off(values: range, guess: int, high: int) -> bool:
-    return guess > high and (guess == len(values) or values[guess] > _NEAR * values[high])
+def _is_curve_wrong(values: range, readings: Sequence[Reading], failure: Reading, guess: int) -> bool:
+    """A run that broke off hides how much it needed, so a curve from far below gets one more try."""
+    if guess == len(values) or values[max(0, guess)] > _NEAR * failure.value + values.step:
+        return True
+    is_far_below = all(2 * one.value < failure.value for one in readings if one.fits)
+    return is_far_below and len(readings) > 2 and all(one.ran_out for one in readings[-2:])
 
 
-def _stride(values: range, readings: Sequence[Reading], index: int) -> int:
-    """Step from an end of the gap: to its neighbour first, and further for each run that was near it."""
-    value, last = values.start + index * values.step, readings[-1].fits if readings else None
-    near = [one for one in readings if one.fits == last and abs(one.value - value) <= _reach(values, value)]
-    if len(near) < 2:
-        return 1
-    covered = max(abs(one.value - value) for one in near)
-    return max(covered, int(_NOISE * value), values.step) // values.step
+def _stride(values: range, readings: Sequence[Reading], failure: Reading | None) -> int:
+    """Return how far to step from an end of the gap. It doubles while such steps fall short."""
+    least = max(1, int(_NOISE * failure.value / values.step)) if failure and failure.stranded else 1
+    stride, misses = least, 0
+    for earlier, later in pairwise(readings):
+        is_short = later.fits == earlier.fits and abs(later.value - earlier.value) <= stride * values.step
+        misses = misses + 1 if is_short else 0
+        stride = least << max(0, misses - 1)
+    return stride
 
 
-def _reach(values: range, value: int) -> float:
-    return max(2 * values.step, value / 2)
-
-
-def _predict(values: range, loads: Mapping[int, float], readings: Sequence[Reading], high: int) -> int:
+def _predict(values: range, loads: Mapping[int, float], failure: Reading | None) -> int:
     """Return the index of the last value that should fit, or `len(values)` if the curve never gets there."""
-    failure = next((one for one in readings if one.ran_out and values.index(one.value) == high), None)
     points = sorted(loads.items())
     curve = _curve(_nearest(points))
-    if failure and failure.load > curve(failure.value):  # even the part that ran took more than the curve
-        curve = _curve([*_nearest(points)[-1:], (failure.value, failure.load)])
+    if failure and failure.ran_out and failure.load > _NEAR * curve(failure.value):
+        return len(values)  # even the part that ran took more, so it is not that curve
     stranded = failure.stranded / max(1, failure.value) if failure else 0
     first = max((bisect_right(values, value) for value, load in points if load <= 1), default=0)
     index = bisect_right(values, 1 + 1e-12, lo=max(0, first - 1), key=lambda v: curve(v) + stranded * v)
@@ -105,7 +108,10 @@ def _nearest(points: Sequence[_Point]) -> Sequence[_Point]:
     """Return the three that lie nearest to where the room is used up."""
     end = next((index for index, (_, load) in enumerate(points) if load > 1), len(points) - 1) + 1
     end = max(end, min(3, len(points)))
-    return points[max(0, end - 3) : end]
+    start = max(0, end - 3)
+    # With two points on the rise, one from the flat start would only bend the line.
+    is_flat = start > 0 and points[start][1] < _FLAT * points[0][1]
+    return points[start + is_flat : end]
 
 
 def _curve(points: Sequence[_Point]) -> Callable[[int], float]:
