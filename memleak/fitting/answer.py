@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from memleak.devices.cards import Card
 from memleak.fitting.span import Span
-from memleak.fitting.trials import End, Trial, highest_peak
+from memleak.fitting.trials import End, Trial
 from memleak.model.results import Finding, Result, Table, decide
 from memleak.model.units import format_bytes
 
@@ -35,7 +35,7 @@ def answer_of(name: str, span: Span, trials: Sequence[Trial], card: Card | None,
         lead += _describe_stranded(above)
     else:
         lead = [f"The whole range fits, up to {span.at(best.value)}. Widen it to find the edge."]
-    if len(trials) > 1 and not above and len({highest_peak(trial.result) for trial in trials}) == 1:
+    if len(trials) > 1 and not above and len({trial.peak for trial in trials}) == 1:
         lead.append(f"The peak was the same for every value, so {span.name} may have no effect.")
     notes = [*lead, *remarks, *_describe_growth(best.result), *draft.notes]
     return decide(replace(draft, metrics={"largest_fit": best.value} | draft.metrics, notes=notes))
@@ -43,8 +43,8 @@ def answer_of(name: str, span: Span, trials: Sequence[Trial], card: Card | None,
 
 def _draft(name: str, shown: Trial, trials: Sequence[Trial]) -> Result:
     """Keep what one run measured. It was too short to judge growth, so what was said of that goes."""
-    result, is_whole = shown.result, shown.end in (End.FITS, End.OVER_LIMIT)
-    metrics = (result.metrics if is_whole else {}) | {"fit_runs": len(trials)}
+    result = shown.result
+    metrics = ({} if shown.peak is None else result.metrics) | {"fit_runs": len(trials)}
     # The card that memleak made smaller is described with the headroom.
     notes = [note for note in result.notes if not note.startswith("The card was an emulated")]
     draft = replace(result, name=name, rank=None, metrics=metrics, notes=notes, tables=[*result.tables])
@@ -54,9 +54,8 @@ def _draft(name: str, shown: Trial, trials: Sequence[Trial]) -> Result:
 def _table(span: Span, ordered: Sequence[Trial]) -> Table:
     rows: list[list[str | int]] = []
     for trial in reversed(ordered):  # a long table is cut at its end, and the edge is near the top
-        is_whole = trial.end in (End.FITS, End.OVER_LIMIT)
-        peak: str | int = highest_peak(trial.result) if is_whole else ""
-        rows.append([trial.value, peak, f"{trial.load:.1%}" if is_whole else "", trial.end.value])
+        figures: list[str | int] = ["", ""] if trial.peak is None else [trial.peak, f"{trial.load:.1%}"]
+        rows.append([trial.value, *figures, trial.end.value])
     return Table(f"Peak by {span.name}", [span.name, "peak_bytes", "of the room", "run"], rows)
 
 
@@ -66,7 +65,10 @@ def _unanswered(draft: Result, span: Span, last: Trial, best: Trial | None) -> R
         return last.result
     if last.end is End.UNMEASURED:
         return decide(draft, doubt=f"Whether {at} fits was not measured. {last.problem}")
-    reason = f"{at} failed, and not because a card was full. {last.problem}"
+    if last.end is End.INTERRUPTED:
+        return decide(draft, error=f"The search ended at {at}, because {last.problem}.")
+    cause = "and not because the card was full" if "room_bytes" in draft.metrics else "so it has no peak"
+    reason = f"{at} failed, {cause}. {last.problem}"
     if best:
         advice = f"Narrow the range, or give it a step, as in --vary {span.name}=8..512:8."
         draft.notes.insert(0, f"{span.at(best.value)} fits, but the edge was not found. {advice}")

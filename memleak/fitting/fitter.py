@@ -13,7 +13,7 @@ from memleak.fitting.answer import answer_of
 from memleak.fitting.cards import DEFAULT_HEADROOM, chosen_cards, without_headroom
 from memleak.fitting.search import next_value
 from memleak.fitting.target import Program, Target, find_program
-from memleak.fitting.trials import Bounds, End, Trial, highest_peak, run_trial
+from memleak.fitting.trials import Bounds, Trial, run_trial
 from memleak.model.errors import UsageError
 from memleak.model.results import Result
 from memleak.processes.fork_server import Task
@@ -68,7 +68,7 @@ class Fitter:
             bounds = Bounds(settings.limits, 0 if emulation else headroom)
             trials = self._search(supervisor, program, bounds, room)
             self._was_interrupted = supervisor.was_interrupted
-        self._peaks |= {trial.value: highest_peak(trial.result) for trial in trials if trial.end is End.FITS}
+        self._peaks |= {trial.value: trial.peak for trial in trials if trial.peak}
         card = emulation.card if emulation else None
         return answer_of(program.plan.name, self.target.span, trials, card, headroom)
 
@@ -78,6 +78,8 @@ class Fitter:
         expected = {value: peak / room for value, peak in self._peaks.items()}
         # A script may load data for as long as it likes, as under `watch`.
         timeout = self.flags["timeout"] if self.target.is_script else program.plan.settings.timeout
+        show = supervisor.on_progress
+        supervisor.on_progress = lambda plan, step: show(replace(plan, name=span.at(value or 0)), step)
         while (value := next_value(span.values, [trial.reading for trial in trials], expected)) is not None:
             trials.append(trial := run_trial(supervisor, program, bounds, value, timeout))
             _log.debug("%s: %s, at %.1f%% of the room", span.at(value), trial.end.value, 100 * trial.load)

@@ -31,6 +31,7 @@ class End(enum.Enum):
     OVER_LIMIT = "over the limit"
     FAILED = "failed"  # for another reason
     UNMEASURED = "not measured"
+    INTERRUPTED = "interrupted"
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,19 @@ class Trial:
     problem: str = ""  # why it has failed or was not measured
 
     @property
+    def peak(self) -> int | None:
+        """None unless it ran to its end. A card must hold the set-up too, which a limit leaves out."""
+        if self.end not in (End.FITS, End.OVER_LIMIT):
+            return None
+        return _highest_peak(self.result) if self.card else int(self.result.metrics.get("peak_bytes", 0))
+
+    @property
     def reading(self) -> Reading:
         stranded = self.card.stranded / self.card.room if self.card else 0
         return Reading(self.value, self.end is End.FITS, self.load, self.end is End.OUT_OF_MEMORY, stranded)
 
 
-def highest_peak(result: Result) -> int:
-    """A card must hold the set-up too."""
+def _highest_peak(result: Result) -> int:
     return int(max(result.metrics.get(name, 0) for name in ("peak_bytes", "setup_peak_bytes")))
 
 
@@ -78,7 +85,7 @@ def run_trial(
     if results[0].bad_input:
         raise UsageError(results[0].reason)
     if supervisor.was_interrupted:
-        return Trial(value, End.FAILED, replace(results[0], traceback=None), problem="It was interrupted.")
+        return Trial(value, End.INTERRUPTED, results[0], problem="memleak was interrupted")
     return judge_trial(value, outcomes, results, cards, bounds.limits)
 
 
@@ -99,18 +106,18 @@ def judge_trial(
         return Trial(value, End.OUT_OF_MEMORY, result, load, refusal)
     if culprit and _CARD_IS_FULL.search(culprit.traceback or ""):
         return Trial(value, End.OUT_OF_MEMORY, culprit)
+    card = min(cards, key=lambda state: state.room, default=None)
     if culprit:
-        return Trial(value, End.FAILED, culprit, problem=culprit.reason or "")
+        return Trial(value, End.FAILED, culprit, card=card, problem=culprit.reason or "")
     if doubts := [doubt for one in outcomes for doubt in one.blind_spots]:
         return Trial(value, End.UNMEASURED, results[0], problem=" ".join(dict.fromkeys(doubts)))
-    card = min(cards, key=lambda state: state.room, default=None)
     trials = [_judge_rank(value, result, card, limits) for result in results]
     return max(trials, key=lambda trial: (trial.end is End.UNMEASURED, trial.end is not End.FITS, trial.load))
 
 
 def _judge_rank(value: int, result: Result, card: CardState | None, limits: Mapping[str, float]) -> Trial:
     if "peak_bytes" not in result.metrics and "setup_peak_bytes" in result.metrics:  # it ended in warm-up
-        result = replace(result, metrics={"peak_bytes": highest_peak(result), **result.metrics})
+        result = replace(result, metrics={"peak_bytes": _highest_peak(result), **result.metrics})
     metrics, is_on_card = result.metrics, card is not None and (result.device or "").startswith("cuda")
     if not (is_on_card or limits):
         advice = "Move its tensors there, or give a limit such as --limit peak_bytes=8GiB."
@@ -123,7 +130,7 @@ def _judge_rank(value: int, result: Result, card: CardState | None, limits: Mapp
     # A limit of zero and a metric that is NaN decide a run, but give the curve nothing to go by.
     loads = [load for name, limit in limits.items() if limit and 0 <= (load := metrics[name] / limit) < 1e18]
     if card and is_on_card:
-        loads.append((highest_peak(result) + metrics.get("workspace_bytes", 0)) / card.room)
+        loads.append((_highest_peak(result) + metrics.get("workspace_bytes", 0)) / card.room)
     broken = limit_findings(metrics, limits, result.device)
     end = End.OVER_LIMIT if broken else End.FITS
     return Trial(value, end, result, max(loads, default=0), card if is_on_card else None, broken)

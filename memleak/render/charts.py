@@ -167,6 +167,7 @@ def bar_charts(variants: Sequence[Variant]) -> list[BarChart]:
     """Compare each metric that broke a limit, and show what checkpoints hold."""
     broken = dict.fromkeys(f.metric for variant in variants for f in variant.result.findings if f.metric)
     charts = [*(_metric_bars(variants, metric) for metric in broken), _checkpoint_bars(variants)]
+    charts += [_fit_bars(one) for one in variants if "fit_runs" in one.result.metrics and one.result.tables]
     return [chart for chart in charts if chart.bars]
 
 
@@ -187,6 +188,19 @@ def _metric_bars(variants: Sequence[Variant], metric: str) -> BarChart:
         bars.append(Bar(label, caption, [(colour, _percent(value, full))], mark))
     title = metric_label(metric)
     return BarChart(title.capitalize() if metric.endswith("_bytes") else title, bars, [])
+
+
+def _fit_bars(variant: Variant) -> BarChart:
+    """The peak against the value that `fit` tried. A run that broke off has no peak, and so no bar."""
+    table, room = variant.result.tables[0], variant.result.metrics.get("room_bytes")
+    runs = [(row[0], row[1] if isinstance(row[1], int) else 0, row[-1]) for row in table.rows if len(row) > 2]
+    full, bars = max([room or 0, *(peak for _, peak, _ in runs)]), []
+    for value, peak, end in runs:
+        caption = printable(f"{format_bytes(peak)}, {end}" if peak else str(end))
+        colour = "var(--used)" if end == "fits" else "var(--wasted)"
+        mark = _percent(room, full) if room else None
+        bars.append(Bar(printable(str(value)), caption, [(colour, _percent(peak, full))], mark))
+    return BarChart(printable(" on ".join(filter(None, [table.title, variant.result.gpu]))), bars, [])
 
 
 def _checkpoint_bars(variants: Sequence[Variant]) -> BarChart:
