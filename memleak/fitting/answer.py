@@ -1,12 +1,15 @@
 """Turns the runs on one card into its result."""
 
+import linecache
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from memleak.devices.cards import Card
 from memleak.fitting.span import Span
 from memleak.fitting.trials import End, Trial
-from memleak.model.results import Finding, Result, Table, decide
+from memleak.model.results import Finding, Result, Site, Table, decide
+from memleak.model.stacks import is_user_file
 from memleak.model.units import format_bytes
 
 _STRANDED_SHARE = 0.02  # of the room. Less than this is not worth a change of allocator
@@ -29,7 +32,7 @@ def answer_of(name: str, span: Span, trials: Sequence[Trial], card: Card | None,
         return _unanswered(draft, span, last, best)
     if best is None:
         draft.findings.append(_nothing_fits(span, last))
-        return decide(replace(draft, traceback=last.result.traceback, notes=remarks + draft.notes))
+        return decide(replace(draft, notes=remarks + draft.notes))
     if above:
         lead = [f"{span.at(best.value)} fits, and {span.at(above.value)} {_why_not(above)}"]
         lead += _describe_stranded(above)
@@ -47,16 +50,20 @@ def _draft(name: str, shown: Trial, trials: Sequence[Trial]) -> Result:
     metrics = ({} if shown.peak is None else result.metrics) | {"fit_runs": len(trials)}
     # The card that memleak made smaller is described with the headroom.
     notes = [note for note in result.notes if not note.startswith("The card was an emulated")]
+    if shown.end is End.OUT_OF_MEMORY:  # the allocator's own warnings say nothing new
+        notes = [note for note in notes if not note.startswith("Its last output")]
     draft = replace(result, name=name, rank=None, metrics=metrics, notes=notes, tables=[*result.tables])
     return replace(draft, findings=[], series=[], coverage=None, traceback=None)
 
 
 def _table(span: Span, ordered: Sequence[Trial]) -> Table:
-    rows: list[list[str | int]] = []
+    is_on_card, rows = any(trial.card for trial in ordered), list[list[str | int]]()
     for trial in reversed(ordered):  # a long table is cut at its end, and the edge is near the top
-        figures: list[str | int] = ["", ""] if trial.peak is None else [trial.peak, f"{trial.load:.1%}"]
+        second = trial.reserved if is_on_card else f"{trial.load:.1%}"
+        figures: list[str | int] = ["", ""] if trial.peak is None else [trial.peak, second]
         rows.append([trial.value, *figures, trial.end.value])
-    return Table(f"Peak by {span.name}", [span.name, "peak_bytes", "of the room", "run"], rows)
+    columns = [span.name, "peak_bytes", "reserved_bytes" if is_on_card else "of the limit", "run"]
+    return Table(f"Peak by {span.name}", columns, rows)
 
 
 def _unanswered(draft: Result, span: Span, last: Trial, best: Trial | None) -> Result:
@@ -80,7 +87,15 @@ def _nothing_fits(span: Span, smallest: Trial) -> Finding:
     if smallest.broken:
         return replace(smallest.broken[0], message=message)
     hint = " ".join(_describe_stranded(smallest)) or None
-    return Finding("limit", message, "tensor", smallest.result.device, hint=hint, metric="largest_fit")
+    frames = re.findall(
+        r'^  File "(.+)", line (\d+), in (.+)$', smallest.result.traceback or "", re.MULTILINE
+    )
+    own = [(file, int(line), function) for file, line, function in frames if is_user_file(file)]
+    sites = [
+        Site(file, line, 0, name, linecache.getline(file, line).strip()) for file, line, name in own[-1:]
+    ]
+    device = smallest.result.device
+    return Finding("limit", message, "tensor", device, sites=sites, hint=hint, metric="largest_fit")
 
 
 def _why_not(trial: Trial) -> str:

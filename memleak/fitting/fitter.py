@@ -30,7 +30,7 @@ class Fitter:
     configured: Settings
     flags: dict[str, Any]
     open_supervisor: Callable[[str], AbstractContextManager[Supervisor]]  # is given what to preload
-    _peaks: dict[int, int] = field(default_factory=dict)  # by value, on the cards so far
+    _reserved: dict[int, int] = field(default_factory=dict)  # bytes by value, on the cards so far
     _was_interrupted: bool = False
 
     def fit(self, gpus: Sequence[str], headroom: int | None) -> list[Result]:
@@ -50,7 +50,7 @@ class Fitter:
                 break
         return results
 
-    def _on_card(self, emulation: Emulation | None, headroom: int, room: float = 0) -> Result:
+    def _on_card(self, emulation: Emulation | None, headroom: int, room: int = 0) -> Result:
         settings = replace(self.configured, limits={}).updated(**self.flags)
         has_no_card = settings.device in ("cpu", "sim")
         if has_no_card and not settings.limits:
@@ -68,21 +68,21 @@ class Fitter:
             bounds = Bounds(settings.limits, 0 if emulation else headroom)
             trials = self._search(supervisor, program, bounds, room)
             self._was_interrupted = supervisor.was_interrupted
-        self._peaks |= {trial.value: trial.peak for trial in trials if trial.peak}
+        free = (trial for trial in trials if trial.reading.reserved and not trial.reading.was_pressed)
+        self._reserved |= {trial.value: trial.reserved for trial in free}
         card = emulation.card if emulation else None
         return answer_of(program.plan.name, self.target.span, trials, card, headroom)
 
-    def _search(self, supervisor: Supervisor, program: Program, bounds: Bounds, room: float) -> list[Trial]:
+    def _search(self, supervisor: Supervisor, program: Program, bounds: Bounds, room: int) -> list[Trial]:
         span, trials = self.target.span, list[Trial]()
-        room = min(room, bounds.limits.get("peak_bytes") or room)
-        expected = {value: peak / room for value, peak in self._peaks.items()}
+        expected = {} if bounds.limits else {value: size / room for value, size in self._reserved.items()}
         # A script may load data for as long as it likes, as under `watch`.
         timeout = self.flags["timeout"] if self.target.is_script else program.plan.settings.timeout
         show = supervisor.on_progress
         supervisor.on_progress = lambda plan, step: show(replace(plan, name=span.at(value or 0)), step)
         while (value := next_value(span.values, [trial.reading for trial in trials], expected)) is not None:
             trials.append(trial := run_trial(supervisor, program, bounds, value, timeout))
-            _log.debug("%s: %s, at %.1f%% of the room", span.at(value), trial.end.value, 100 * trial.load)
+            _log.debug("%s: %s", span.at(value), trial.end.value)
             if trial.problem:
                 break
         return trials

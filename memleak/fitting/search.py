@@ -11,6 +11,7 @@ _MOST_GROWTH = 16
 _PATIENCE = 4  # predictions that may fail to halve the gap before a run must
 _NOISE = 0.005  # about how far from its prediction fragmentation puts an edge, as a share of its value
 _NEAR = 1.05  # a curve that puts the edge further above a failure than this has the wrong shape
+_DOUBT = 1.5  # failures within this of each other came from the same curve
 _FLAT = 1.001  # a peak that has risen by less is one that the value has no part in, such as the optimizer's
 _Point = tuple[int, float]
 
@@ -23,7 +24,8 @@ class Reading:
     fits: bool
     load: float  # what it needed. If it ran out of memory, what it had asked for until then
     ran_out: bool = False
-    stranded: float = 0  # what the allocator held and could not use, when it ran out
+    reserved: float = 0  # what the allocator took, cache included
+    was_pressed: bool = False  # it fitted only because the allocator gave cache back
 
 
 def next_value(
@@ -36,11 +38,11 @@ def next_value(
     low, high = _gap(values, readings)
     if high - low <= 1:
         return None
-    loads = dict(expected or {}) | {one.value: one.load for one in readings if not one.ran_out}
-    if not loads:
+    if not readings and not expected:
         return values[0]
+    whole = sorted((one for one in readings if not one.ran_out), key=lambda one: one.value)
     failure = next((one for one in readings if values.index(one.value) == high), None)
-    guess = _predict(values, loads, failure)
+    guess = _predict(values, whole, expected or {}, failure)
     middle = _middle(values, low, high) if failure else len(values) - 1
     if failure and _is_curve_wrong(values, readings, failure, guess):
         index = middle
@@ -50,7 +52,8 @@ def next_value(
         index = min(middle, low + _stride(values, readings, failure))
     else:
         index = middle if _has_stalled(values, readings) else guess
-    index = min(index, bisect_right(values, _MOST_GROWTH * max(1, *loads)) - 1)
+    reach = max([1, *(expected or {}), *(one.value for one in whole)])
+    index = min(index, bisect_right(values, _MOST_GROWTH * reach) - 1)
     return values[min(max(index, low + 1), high - 1)]
 
 
@@ -74,16 +77,16 @@ def _has_stalled(values: range, readings: Sequence[Reading]) -> bool:
 
 
 def _is_curve_wrong(values: range, readings: Sequence[Reading], failure: Reading, guess: int) -> bool:
-    """A run that broke off hides how much it needed, so a curve from far below gets one more try."""
+    """A run that broke off hides how much it needed, so after two of them only a fit corrects the curve."""
     if guess == len(values) or values[max(0, guess)] > _NEAR * failure.value + values.step:
         return True
-    is_far_below = all(2 * one.value < failure.value for one in readings if one.fits)
-    return is_far_below and len(readings) > 2 and all(one.ran_out for one in readings[-2:])
+    is_refuted = values[max(0, guess)] >= failure.value
+    return is_refuted and sum(one.ran_out and one.value < _DOUBT * failure.value for one in readings) > 1
 
 
 def _stride(values: range, readings: Sequence[Reading], failure: Reading | None) -> int:
     """Return how far to step from an end of the gap. It doubles while such steps fall short."""
-    least = max(1, int(_NOISE * failure.value / values.step)) if failure and failure.stranded else 1
+    least = max(1, int(_NOISE * failure.value / values.step)) if failure and failure.ran_out else 1
     stride, misses = least, 0
     for earlier, later in pairwise(readings):
         is_short = later.fits == earlier.fits and abs(later.value - earlier.value) <= stride * values.step
@@ -92,15 +95,26 @@ def _stride(values: range, readings: Sequence[Reading], failure: Reading | None)
     return stride
 
 
-def _predict(values: range, loads: Mapping[int, float], failure: Reading | None) -> int:
-    """Return the index of the last value that should fit, or `len(values)` if the curve never gets there."""
+def _predict(
+    values: range, whole: Sequence[Reading], expected: Mapping[int, float], failure: Reading | None
+) -> int:
+    """Return the index of the last value that should fit, or `len(values)` if the curve never gets there.
+
+    A card is full when the allocator's reserved bytes fill it. Once it has had to give cache back, those
+    no longer lie on one curve, so the tensors' curve is taken, with the overhead of the largest run.
+    """
+    if any(one.was_pressed for one in whole):
+        top = whole[-1]
+        overhead = max(0, top.reserved - top.load) / max(1, top.value)
+        loads = {one.value: one.load + overhead * one.value for one in whole}
+    else:
+        loads = {**expected, **{one.value: max(one.load, one.reserved) for one in whole}}
     points = sorted(loads.items())
     curve = _curve(_nearest(points))
     if failure and failure.ran_out and failure.load > _NEAR * curve(failure.value):
         return len(values)  # even the part that ran took more, so it is not that curve
-    stranded = failure.stranded / max(1, failure.value) if failure else 0
     first = max((bisect_right(values, value) for value, load in points if load <= 1), default=0)
-    index = bisect_right(values, 1 + 1e-12, lo=max(0, first - 1), key=lambda v: curve(v) + stranded * v)
+    index = bisect_right(values, 1 + 1e-12, lo=max(0, first - 1), key=curve)
     return index if index == len(values) else index - 1
 
 

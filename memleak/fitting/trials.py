@@ -62,9 +62,16 @@ class Trial:
         return _highest_peak(self.result) if self.card else int(self.result.metrics.get("peak_bytes", 0))
 
     @property
+    def reserved(self) -> int:
+        return int(self.result.metrics.get("reserved_bytes", 0))
+
+    @property
     def reading(self) -> Reading:
-        stranded = self.card.stranded / self.card.room if self.card else 0
-        return Reading(self.value, self.end is End.FITS, self.load, self.end is End.OUT_OF_MEMORY, stranded)
+        reading = Reading(self.value, self.end is End.FITS, self.load, self.end is End.OUT_OF_MEMORY)
+        if self.card is None or self.peak is None:
+            return reading
+        was_pressed = any(one.values[-1] for one in self.result.series if one.name == "retries")
+        return replace(reading, reserved=self.reserved / self.card.room, was_pressed=was_pressed)
 
 
 def _highest_peak(result: Result) -> int:

@@ -17,13 +17,18 @@ def under_a_limit(curve):
     return lambda value: Reading(value, curve(value) <= 1, curve(value))
 
 
-def on_a_card(curve, stranded=lambda value: 0):
-    """A run that is too large breaks off, so it shows only that it needed more than there is."""
+def on_a_card(curve, cache=0, stuck=0):
+    """The allocator takes a share more than the tensors as `cache`, and can give back all but `stuck`.
+
+    A run that is too large breaks off, so it shows only that it needed more than there is.
+    """
 
     def run(value):
-        if curve(value) + stranded(value) <= 1:
-            return Reading(value, True, curve(value))
-        return Reading(value, False, min(curve(value), 1.001 - stranded(value)), True, stranded(value))
+        load = curve(value)
+        if load * (1 + stuck) > 1:
+            return Reading(value, False, 1 / (1 + stuck), ran_out=True)
+        is_pressed = load * (1 + cache) > 1
+        return Reading(value, True, load, False, load * (1 + (stuck if is_pressed else cache)), is_pressed)
 
     return run
 
@@ -71,10 +76,11 @@ def test_a_peak_that_changes_phase_takes_fewer_runs_than_bisection(judge):
     assert statistics.mean(len(tried) for _, tried in found.values()) < math.log2(512)
 
 
-def test_what_the_allocator_strands_corrects_the_prediction():
-    curve = line(300)
-    answer, tried = search(range(1, 513), on_a_card(curve, lambda value: 0.08 * value / 300))
-    assert answer == 269 and len(tried) <= 6, tried
+@pytest.mark.parametrize(("cache", "stuck", "most"), [(0.25, 0.25, 5), (0.25, 0.1, 8)])
+def test_the_allocators_overhead_is_part_of_the_prediction(cache, stuck, most):
+    curve = line(300, fixed=0.1)
+    answer, tried = search(range(1, 513), on_a_card(curve, cache, stuck))
+    assert curve(answer) <= 1 / (1 + stuck) < curve(answer + 1) and len(tried) <= most, tried
 
 
 def test_nothing_fits_after_one_run_and_everything_only_once_the_last_has_run():
@@ -105,8 +111,10 @@ def test_misleading_loads_cost_a_bounded_number_of_runs(low, count, step, share,
 
     def run(value):
         if value <= edge:
-            return Reading(value, True, noise.choice([0, 1, noise.random()]))
-        return Reading(value, False, 1 + noise.random(), noise.random() < 0.5, noise.random())
+            return Reading(
+                value, True, noise.choice([0, 1, noise.random()]), False, noise.random(), noise.random() < 0.2
+            )
+        return Reading(value, False, 1 + noise.random(), noise.random() < 0.5)
 
     answer, tried = search(values, run)
     assert answer == (values[min(count - 1, int((edge - low) // step))] if edge >= low else None)
