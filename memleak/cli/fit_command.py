@@ -23,7 +23,7 @@ _HEADROOM = "Leave this much for the CUDA context and libraries.  [default: 1GiB
 @click.option("--step-on", metavar="NAME", help="Count calls of this function or module class as steps.")
 @click.option("--steps", type=int, metavar="N", help="Measured steps in each run.  [default: 3]")
 @click.option("--warmup", type=int, metavar="N", help="Steps before those.  [default: 1]")
-@with_settings(without=("gpu", "steps", "warmup", "max_time", "tolerate", "ignore", "strict"))
+@with_settings(without=("gpu", "steps", "warmup", "max_time", "tolerate", "ignore", "strict", "breakdown"))
 @show_output_option
 @with_outputs
 def command(

@@ -29,7 +29,7 @@ def answer_of(name: str, span: Span, trials: Sequence[Trial], card: Card | None,
         draft.metrics["room_bytes"] = room
     remarks = _describe_room(room, card, headroom) if room else []
     if last.problem:
-        return _unanswered(draft, span, last, best)
+        return _unanswered(replace(draft, breakdown=None), span, last, best)
     if best is None:
         draft.findings.append(_nothing_fits(span, last))
         return decide(replace(draft, notes=remarks + draft.notes))

@@ -90,6 +90,9 @@ def find_program(
 
 
 def _shortened(settings: Settings, flags: dict[str, Any]) -> Settings:
-    """The steps and limits of a mark or the configuration are there to judge one size, so none applies."""
-    short = replace(settings, warmup=WARMUP, steps=STEPS, limits={})
+    """The steps and limits of a mark or the configuration are there to judge one size, so none applies.
+
+    Any run may turn out to be the edge, so each has a breakdown.
+    """
+    short = replace(settings, warmup=WARMUP, steps=STEPS, limits={}, breakdown=True)
     return short.updated(warmup=flags["warmup"], steps=flags["steps"])

@@ -50,6 +50,7 @@ def run_console(text, folder):
 
 def pages_with_examples():
     marks = {"tutorial.md": [pytest.mark.slow], "emulator.md": [needs_emulator]}
+    marks["fit.md"] = [needs_emulator, pytest.mark.slow]
     pages = (page for page in PAGES if "```console" in page.read_text())
     return [pytest.param(page, id=page.name, marks=marks.get(page.name, [])) for page in pages]
 

@@ -46,6 +46,8 @@ def test_on_each_card_the_answer_runs_and_the_next_value_runs_out_of_memory():
     small, large = done.results
     assert [(one["gpu"], one["emulated"]) for one in done.results] == [("t4", True), ("h100", True)]
     assert [one["metrics"]["room_bytes"] for one in done.results] == [1024 * MIB, 2048 * MIB]
+    assert small["breakdown"]["bytes"] == small["metrics"]["peak_bytes"]
+    assert small["breakdown"]["categories"]["parameters"] == 4 * (2 * 64 * 8192 + 8192 + 64)
     assert small["metrics"]["headroom_bytes"] == 1024 * MIB
     assert small["metrics"]["largest_fit"] < large["metrics"]["largest_fit"]
     # With nothing of fit's: the plain program, for many more steps, on a card of the size that was left.
