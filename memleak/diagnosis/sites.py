@@ -12,6 +12,7 @@ from operator import truediv
 from statistics import mode
 from typing import NamedTuple
 
+from memleak.diagnosis.notebook_names import cell_name
 from memleak.model.results import Site
 from memleak.model.stacks import BACKWARD, Frame, Stack, is_user_file, without_harness
 from memleak.recording.records import Evidence
@@ -21,7 +22,7 @@ _STARTING_FOLDER = os.path.join(os.getcwd(), "")  # a workload may change folder
 
 
 def shown_path(file: str) -> str:
-    return file.removeprefix(_STARTING_FOLDER)
+    return cell_name(file) or file.removeprefix(_STARTING_FOLDER)
 
 
 class Place(NamedTuple):

@@ -1,6 +1,5 @@
 """The magic itself. torch is imported by the first cell that it measures."""
 
-import functools
 import re
 import shlex
 from dataclasses import replace
@@ -13,7 +12,7 @@ from IPython.display import display
 import memleak.render.notebook  # noqa: F401  # so that a result displays itself
 from memleak.emulator.choice import require_configured_gpu
 from memleak.model.errors import UsageError, suggest
-from memleak.model.results import RETAINED, Site
+from memleak.model.results import RETAINED
 from memleak.notebook.cell import cell_number, compile_cell
 from memleak.settings import Settings, load_settings
 
@@ -48,7 +47,7 @@ def register(shell: Any) -> None:
 
         def report() -> None:
             shell.events.unregister("post_execute", report)
-            result = measurement.result(functools.partial(_in_cell, shell))
+            result = measurement.result()
             if variable:
                 shell.user_ns[variable] = result
             display(result)
@@ -81,9 +80,3 @@ def _parse(line: str) -> tuple[Settings, str | None]:
     settings = replace(load_settings(), limits={}).updated(device=given["device"], limits=limits)
     require_configured_gpu(settings)
     return settings, given["name"]
-
-
-def _in_cell(shell: Any, site: Site) -> Site:
-    """A kernel compiles each cell under the name of a temporary file."""
-    label = getattr(shell.compile, "format_code_name", lambda file: None)(site.file)  # old IPythons lack it
-    return replace(site, file=label[1]) if label else site

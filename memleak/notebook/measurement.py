@@ -47,21 +47,20 @@ class CellMeasurement:
         finally:
             self._peak_sites = tracer.sites("peak_bytes", self._usage.device) if self._usage else []
 
-    def result(self, rename: Callable[[Site], Site]) -> Result:
-        """`rename` gives a site the name of its cell."""
+    def result(self) -> Result:
         usage, limits = self._usage, self._settings.limits
         assert usage is not None
         size, sites, (holders, _) = self._retention.measure(limits.get(RETAINED))
         probe = registry.probe_for(usage.device)
         metrics: dict[str, float] = {"peak_bytes": usage.peak_bytes, RETAINED: size}
         draft = replace(draft_for(self._name, probe), metrics=metrics, holders=holders)
-        by_metric = {"peak_bytes": [*map(rename, self._peak_sites)], RETAINED: [*map(rename, sites)]}
+        by_metric = {"peak_bytes": self._peak_sites, RETAINED: sites}
         for finding in limit_findings(metrics, limits, usage.device):
             draft.findings.append(
                 with_holders(replace(finding, sites=by_metric[finding.metric or ""]), holders)
             )
         draft.notes.extend([*dict.fromkeys(_cures(holders)), *filter(None, [probe.caveat])])
-        draft.tables.extend(_tables(holders, by_metric["peak_bytes"]))
+        draft.tables.extend(_tables(holders, self._peak_sites))
         return with_emulation(decide(draft, doubt=usage._blind_spot, error=self._error), self._omissions)
 
 

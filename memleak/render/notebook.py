@@ -17,6 +17,8 @@ _HUES: dict[Tone, str] = {
     "unsure": "#8f5b00",
     "quiet": "#636c7b",
 }
+_LINE = "display: block; padding-left: 15ch; text-indent: -15ch"  # a long one wraps beside its label
+_CELL = "padding: 2px 8px; text-align:"
 _BADGE = "color: #fff; padding: 1px 8px; border-radius: 5px; margin-right: 8px"
 
 
@@ -24,7 +26,7 @@ def embed(result: Result) -> str:
     status, details = status_of(result), details_of(result)
     badge = f'<span style="background: {_HUES[status.tone]}; {_BADGE}">{status.label}</span>'
     lines = (str(line).removeprefix(INDENT) for line in (*detail_lines(details), *circumstance_lines(result)))
-    text = escape("\n".join(lines))
+    text = "".join(f'<span style="{_LINE}">{escape(line)}</span>' for line in lines)
     parts = [
         f'<div style="font-weight: 600">{badge}{escape(title_of(result))}</div>',
         f'<pre style="white-space: pre-wrap; margin: 8px 0">{text}</pre>',
@@ -38,7 +40,7 @@ def _table(grid: Grid) -> str:
     def row(tag: str, cells: tuple[str, ...]) -> str:
         sides = ("right" if column.numeric else "left" for column in grid.columns)
         pairs = zip(cells, sides, strict=True)
-        return "".join(f'<{tag} style="text-align: {side}">{escape(cell)}</{tag}>' for cell, side in pairs)
+        return "".join(f'<{tag} style="{_CELL} {side}">{escape(cell)}</{tag}>' for cell, side in pairs)
 
     head = row("th", tuple(column.heading for column in grid.columns))
     body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in grid.rows)

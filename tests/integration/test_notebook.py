@@ -1,6 +1,7 @@
 """`%%memleak` and the display of results, on a real kernel."""
 
 import json
+import re
 
 import pytest
 from kernel import kernel
@@ -107,6 +108,7 @@ def test_a_result_displays_itself(run):
     ).value
     for text in (shown["text/plain"], shown["text/html"]):
         assert "FAIL" in text and "grows by 11.72 KiB" in text and "leak (list" in text
+        assert re.search(r"allocated at +In\[\d+\]:2", text)
     assert "&lt;lambda&gt;" in shown["text/html"] and "<lambda>" in shown["text/plain"]
 
 
