@@ -27,7 +27,7 @@ class Lora(nn.Module):
 
 
 def mem_tracker():
-    """Return torch's MemTracker, mended for frozen parameters: it puts a gradient hook on each, and raises."""
+    """Return torch's MemTracker, mended for frozen parameters, on which its gradient hooks raise."""
     from torch.distributed._tools.mem_tracker import MemTracker
 
     class Tracker(MemTracker):

@@ -70,8 +70,8 @@ def details_of(
         remarks.append(_prose("breakdown", peaks.sentence_of(breakdown)))
         remarks += [_prose("reserved", text) for text in [peaks.reserved_of(breakdown)] if text]
         remarks += [_prose("advice", text) for text in peaks.advice_of(breakdown)]
-        views = [] if draws_peak else [peaks.category_grid(breakdown), peaks.module_grid(breakdown)]
-        grids += [grid for grid in (*views, peaks.line_grid(breakdown)) if grid.rows]
+        views = () if draws_peak else (peaks.category_grid, peaks.module_grid, peaks.line_grid)
+        grids += [grid for view in views if (grid := view(breakdown)).rows]
     return Details(statements, traceback, remarks, grids)
 
 

@@ -33,7 +33,14 @@ def render(report: Report) -> str:
         keep_trailing_newline=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    helpers = (format_bytes, peaks.module_tree, peaks.share_of, timeline.drawing_of, timeline.legend_of)
+    helpers = (
+        format_bytes,
+        peaks.module_tree,
+        peaks.line_grid,
+        peaks.share_of,
+        timeline.drawing_of,
+        timeline.legend_of,
+    )
     templates.globals.update({helper.__name__: helper for helper in helpers})
     return templates.get_template("page.html.j2").render(
         tally=wording.tally(report.results),
