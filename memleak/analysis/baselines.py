@@ -11,7 +11,7 @@ from memleak.analysis.changes import digest_of
 from memleak.analysis.limits import exactly
 from memleak.model.documents import read_document, to_plain
 from memleak.model.errors import UsageError
-from memleak.model.files import write_text
+from memleak.model.files import updating, write_text
 from memleak.model.results import ALLOCATOR_METRICS, PEAK_METRICS, Finding, Result, decide
 from memleak.settings import DEFAULT_TOLERANCE, Tolerance
 
@@ -90,7 +90,12 @@ def entry_of(result: Result, ranks: int | None, torch_version: str) -> Entry:
 
 
 def update_baseline(path: Path, entries: Mapping[tuple[str, str], Entry]) -> None:
-    """Write the entries, given by workload and device kind, and keep all others."""
+    """Write the entries, given by workload and device kind, and keep all others, also another run's."""
+    with updating(path):
+        _merge_into(path, entries)
+
+
+def _merge_into(path: Path, entries: Mapping[tuple[str, str], Entry]) -> None:
     workloads = load_baseline(path, None).workloads
     for (name, kind), entry in entries.items():
         workloads.setdefault(name, {})[kind] = entry

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from memleak.model.errors import UsageError
 
+_LOCK_SECONDS = 120
+
 
 def read_text(path: Path) -> str:
     """Read UTF-8, or UTF-16 with a byte order mark, with any line endings."""
@@ -64,6 +66,26 @@ def replacing(path: Path, *, is_durable: bool = True) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def updating(path: Path) -> Iterator[None]:
+    """Let one process at a time read the file and write it again."""
+    from filelock import FileLock, Timeout
+
+    # Beside the file, since jobs that share a checkout need not share a home or a temporary folder.
+    target = path.resolve()
+    lock = target.with_name(f".{target.name[:64]}.lock")
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(lock, timeout=_LOCK_SECONDS))
+        except Timeout:
+            raise UsageError(f"Cannot write {path}: another run has held {lock} for too long.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+        # It goes while it is held. One that waits then finds its file gone, and makes another.
+        stack.callback(lock.unlink, missing_ok=True)
+        yield
 
 
 def write_text(path: Path, text: str) -> None:
