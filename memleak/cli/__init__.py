@@ -1,11 +1,13 @@
 """The `memleak` command. Subcommands are imported on demand, and none imports torch to show its help."""
 
 import sys
+import traceback
 from importlib import import_module
 from typing import Any, NoReturn
 
 import click
 
+from memleak.cli.streams import guard_standard_streams
 from memleak.model import __version__
 from memleak.model.errors import UsageError, suggest
 from memleak.model.text import printable
@@ -16,6 +18,14 @@ COMMANDS = (
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        guard_standard_streams()
+        try:
+            return super().main(*args, **options)
+        except Exception:  # Python would exit 1, which means a finding
+            traceback.print_exc()
+            _fail("This is an error in memleak itself, so there is no verdict.", 3)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

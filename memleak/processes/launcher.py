@@ -96,7 +96,8 @@ class Launcher:
                 chunk = os.read(output[0], 1 << 16)
                 self.output = (self.output + chunk)[-_OUTPUT_TAIL:]
                 if self._stdout is not None:
-                    os.write(self._stdout, chunk)
+                    with contextlib.suppress(OSError):  # nobody can read it, but the job goes on
+                        os.write(self._stdout, chunk)
         if self._signals.wakeup in ready:
             os.read(self._signals.wakeup, 4096)
         while not self._is_isolated and self._forwarded < len(self._signals.received):
