@@ -16,6 +16,13 @@ _START_UP_SECONDS = 5  # any program grows while it loads
 _SAMPLES_PER_RUN = 24  # as for the heaps
 
 
+def private_bytes(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    if memory.rss and not memory.shared:  # gVisor always says 0, though mapped files are part of its RSS
+        return sum(mapping.anonymous for mapping in process.memory_maps())
+    return int(memory.rss - memory.shared)
+
+
 class OutsideSampler:
     """Keeps a capture of the private memory of each such child, by its parent's steps, while it lives."""
 
@@ -35,10 +42,10 @@ class OutsideSampler:
             for process in self._captures.keys() - silent:
                 os.unlink(self._captures.pop(process)[0].path or "")
             for process in silent:
-                memory = process.memory_info()
+                private = private_bytes(process)
                 capture, first, since = self._captures.get(process) or self._follow(process, step)
-                if memory.rss:  # a zombie has none
-                    capture.column("private", "host", 1024).add(step - first, memory.rss - memory.shared)
+                if private:  # a zombie has none
+                    capture.column("private", "host", 1024).add(step - first, private)
                 if time.monotonic() - since > _START_UP_SECONDS:
                     capture.beat(step - first)
 
