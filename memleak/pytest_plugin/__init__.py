@@ -106,9 +106,14 @@ class _Plugin:
             setattr(report, RESULTS, vars(item).pop(RESULTS))
         return report
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if results := getattr(report, RESULTS, None):
             self._reported[report.nodeid] = results
+        if report.when == "teardown" and report.nodeid in self._reported:
+            from memleak.pytest_plugin.junit import move_properties_to_suite
+
+            move_properties_to_suite(self._config, report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -16,9 +16,11 @@ def render(report: Report) -> str:
     cases = [_case(result) for result in report.results]
     counts = {name: sum(case.find(tag) is not None for case in cases) for name, tag in _COUNTERS.items()}
     attributes = {"name": "memleak", "tests": str(len(cases))} | {k: str(n) for k, n in counts.items()}
-    root = Element("testsuites", attributes)
+    root = Element("testsuites", {name: value for name, value in attributes.items() if name != "skipped"})
     suite = SubElement(root, "testsuite", attributes)
     _add_properties(suite, environment_of(report))
+    for result in report.results:  # xunit2 allows no properties on a case
+        _add_properties(suite, {f"{title_of(result)}::{key}": one for key, one in _figures(result).items()})
     suite.extend(cases)
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
@@ -31,15 +33,17 @@ def _outcome(result: Result) -> str | None:
     return "skipped" if result.verdict == "skipped" else "error"
 
 
-def _case(result: Result) -> Element:
-    case = Element("testcase", classname=split_variant(result.name)[0], name=title_of(result))
+def _figures(result: Result) -> dict[str, object]:
     run = {"verdict": result.verdict, "device": result.device, "probe": result.probe, "steps": result.steps}
     if result.emulated:
         run |= {"emulated": "true", "values": result.values}
     run["gpu"] = result.gpu
     baseline = {f"baseline.{name}": value for name, value in result.baseline.items()}
-    _add_properties(case, {name: value for name, value in run.items() if value})
-    _add_properties(case, result.metrics | baseline)
+    return {**{name: value for name, value in run.items() if value}, **result.metrics, **baseline}
+
+
+def _case(result: Result) -> Element:
+    case = Element("testcase", classname=split_variant(result.name)[0], name=title_of(result))
     details, status = details_of(result), status_of(result)
     if outcome := _outcome(result):
         message = " ".join(statement.lines[0] for statement in details.statements) or status.counted_as

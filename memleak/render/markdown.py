@@ -9,25 +9,51 @@ from collections.abc import Iterable, Sequence
 
 from memleak.model.results import Report, Result
 from memleak.render.details import details_of
+from memleak.render.fitting import MAX_BYTES, clipped, leading, size_of
 from memleak.render.grids import Grid, metrics_grid, verdict_grids
 from memleak.render.text import INDENT, detail_lines
-from memleak.render.wording import Tone, caveats, environment_of, status_of, tally, title_of
+from memleak.render.wording import Tone, caveats, environment_of, status_of, tally, title_of, worst_first
 
 _ICONS: dict[Tone, str] = {"good": "✅", "caught": "🎯", "bad": "❌", "unsure": "⚠️", "quiet": "⏭️"}
+_MOST_ROWS, _NOTICE_BYTES = 2000, 500
 _FIGURE = re.compile(r"[-+\d][-+\d.,% ()eKMGTiB]*|[▁-█]+|same")
 
 
 def render(report: Report) -> str:
+    blocks = _page(report, _tables(report.results), [(one, _details(one)) for one in report.results])
+    return "\n\n".join(blocks if size_of(blocks) <= MAX_BYTES else _shortened(report)) + "\n"
+
+
+def _page(report: Report, tables: list[str], explained: Sequence[tuple[Result, list[str]]]) -> list[str]:
     counts = tally(report.results)
-    blocks = [f"## {_ICONS[counts[0][0].tone]} memleak: {', '.join(phrase for _, phrase in counts)}"]
-    blocks += [_verdicts(grid, members) for grid, members in verdict_grids(report.results)]
+    blocks = [f"## {_ICONS[counts[0][0].tone]} memleak: {', '.join(phrase for _, phrase in counts)}", *tables]
     blocks += [caveat.replace("*", r"\*") for caveat in caveats(report.results)]
-    blocks += [block for result in report.results if not result.ok for block in _details(result)]
-    if expected := [block for result in report.results if result.ok for block in _details(result)]:
+    blocks += [block for result, details in explained if not result.ok for block in details]
+    if expected := [block for result, details in explained if result.ok for block in details]:
         blocks += ["<details><summary>Results that went as expected</summary>", *expected, "</details>"]
     if environment := environment_of(report):
         blocks.append(" · ".join(_code(f"{name} {value}") for name, value in environment.items()))
-    return "\n\n".join(blocks) + "\n"
+    return blocks
+
+
+def _shortened(report: Report) -> list[str]:
+    """Return a page with the worst results: a third of it for their rows, and the rest for their details."""
+    results = worst_first(report.results)
+    rows = leading(results[:_MOST_ROWS], _tables, MAX_BYTES // 3)
+    tables, explained = _tables(rows), []
+    room = MAX_BYTES - size_of(_page(report, tables, [])) - _NOTICE_BYTES
+    for result in results:
+        details = list(leading(_details(result, MAX_BYTES // 20), list, MAX_BYTES // 10))
+        if (room := room - size_of(details)) < 0:
+            break
+        explained.append((result, details))
+    shown = f"of {len(results):,} results, the worst {len(rows):,} have a row and {len(explained):,} details"
+    notice = f"Shortened to fit GitHub's limit: {shown}. The JSON and HTML reports have everything."
+    return _page(report, [notice, *tables], explained)
+
+
+def _tables(results: Sequence[Result]) -> list[str]:
+    return [_verdicts(grid, members) for grid, members in verdict_grids(results)]
 
 
 def _verdicts(grid: Grid, results: Sequence[Result]) -> str:
@@ -37,10 +63,11 @@ def _verdicts(grid: Grid, results: Sequence[Result]) -> str:
     return _table(grid, [column.heading for column in grid.columns], rows)
 
 
-def _details(result: Result) -> list[str]:
+def _details(result: Result, most_bytes: int = MAX_BYTES) -> list[str]:
     details = details_of(result, with_metrics=True)
     blocks = []
     if lines := "\n".join(str(line).removeprefix(INDENT) for line in detail_lines(details)):
+        lines = clipped(lines, most_bytes)
         fence = _backticks_around(lines, 3)
         blocks.append(f"{fence}text\n{lines}\n{fence}")
     for grid in [*([metrics_grid(result)] if result.baseline else []), *details.grids]:

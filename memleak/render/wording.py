@@ -49,6 +49,10 @@ def status_of(result: Result) -> Status:
     return {"error": ERROR, "inconclusive": INCONCLUSIVE, "skipped": SKIPPED}[result.verdict]
 
 
+def worst_first(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: _WORST_FIRST.index(status_of(result)))
+
+
 def tally(results: Sequence[Result]) -> list[tuple[Status, str]]:
     """Count the results by status, worst first, as phrases such as `5 caught as expected`."""
     counts = Counter(map(status_of, results))

@@ -19,7 +19,9 @@ def run_suite(pytester, *arguments):
         f"--junitxml={junit}",
         *arguments,
     )
-    cases = {case.get("name"): case for case in ElementTree.parse(junit).iter("testcase")}
+    document = ElementTree.parse(junit)
+    done.properties = {item.get("name"): item.get("value") for item in document.iter("property")}
+    cases = {case.get("name"): case for case in document.iter("testcase")}
     results = {
         result["name"].rpartition("::")[2]: result for result in json.loads(report.read_text())["results"]
     }
@@ -68,10 +70,18 @@ def test_markers_and_the_fixture(pytester, mode):
     assert "Did you mean 'steps'" in failure_of(cases["test_unknown_argument_fails"])
     assert "test_own_error_fails" not in results and "test_unittest_own_error_fails" not in results
     assert results["test_fixture #2"]["metrics"]["peak_bytes"] == 40
-    properties = {item.get("name"): item.get("value") for item in cases["test_peak[passes]"].iter("property")}
-    assert (properties["memleak_peak_bytes"], properties["memleak_verdict"]) == ("4000", "pass")
+    prefix = "test_marked.py::test_peak[passes]::memleak_"
+    assert (done.properties[f"{prefix}peak_bytes"], done.properties[f"{prefix}verdict"]) == ("4000", "pass")
+    assert all(case.find("properties") is None for case in cases.values())  # which xunit2 forbids
     done.stdout.fnmatch_lines(["*= memleak =*", "FAIL *test_leak_fails*"])
     assert "test_leak_fails" in (pytester.path / "out.html").read_text()
+
+
+@pytest.mark.slow
+def test_xunit1_has_the_properties_on_each_case(pytester):
+    pytester.makepyfile(f"{LEAK}@pytest.mark.memleak_peak(4000)\ndef test_peak(): torch.zeros(1000)")
+    _, cases, _ = run_suite(pytester, "--memleak-device=cpu", "-o", "junit_family=xunit1")
+    assert cases["test_peak"].find("properties/property[@name='memleak_peak_bytes']").get("value") == "4000"
 
 
 def test_the_suite_wide_option_keeps_the_outcome_of_what_cannot_repeat(pytester):

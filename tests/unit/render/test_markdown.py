@@ -47,3 +47,28 @@ def test_user_text_is_only_ever_code():
 def test_a_cell_reads_back_unchanged(name):
     tokens = tokens_of(healthy(name, tables=[Table("T", ["n"], [[1], [name]])]))
     assert contents(tokens, "code_inline").count(name) == 3  # the verdict table, the heading and the table
+
+
+def test_a_page_too_long_for_github_keeps_the_worst_results():
+    passes = [healthy(f"passes-{number}", notes=["é" * 3000]) for number in range(200)]
+    errors = [healthy(f"breaks-{n}", verdict="error", ok=False, reason="é" * 3000) for n in range(200)]
+    text = markdown.render(report(*passes, *errors, leaking("last")))
+    assert 2**19 < len(text.encode()) <= 2**20
+    assert text.startswith("## ❌ memleak: 1 failed, 200 ended in an error, 200 passed\n\nShortened to fit")
+    assert text.index("FAIL | `last`") < text.index("`breaks-0`") < text.index("`passes-0`")
+    assert text.index("### FAIL `last`") < text.index("### ERROR `breaks-0`")
+    assert "### PASS" not in text
+
+
+def test_one_huge_result_is_clipped_and_leaves_room_for_the_next():
+    huge = leaking(
+        "huge", notes=["first" + "é" * 2**19 + "last"], tables=[Table("T", ["n"], [["x" * 2**20]])]
+    )
+    text = markdown.render(report(huge, leaking("next")))
+    assert len(text.encode()) <= 2**20 and text.count("```") == 4
+    assert all(part in text for part in ("firsté", "[...]", "élast", "### FAIL `next`"))
+
+
+def test_rows_alone_can_be_too_many():
+    text = markdown.render(report(*(healthy(f"{number}{'x' * 4000}") for number in range(300)), leaking()))
+    assert len(text.encode()) <= 2**20 and "FAIL | `train.py:faulty`" in text
