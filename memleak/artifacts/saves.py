@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memleak.artifacts.checkpoint.formats import has_format
-from memleak.artifacts.checkpoint.inspection import inspect_folder
+from memleak.artifacts.checkpoint.inspection import inspect_folder, unread_results
 from memleak.model.results import Result
 from memleak.settings import Settings
 
@@ -64,6 +64,10 @@ def with_saved_checkpoints(draft: Result, folder: Path, settings: Settings) -> t
         notes = [f"{name}: {note}" for note in result.notes]  # of the last one alone
     if len(bloated) > _MAX_FINDINGS:
         notes.append(f"{len(bloated) - _MAX_FINDINGS:,} more checkpoints are bloated.")
+    unread = unread_results(folder)
+    notes += [f"{os.path.relpath(one.name, folder)}: {one.reason}" for one in unread[:_MAX_FINDINGS]]
+    if len(unread) > _MAX_FINDINGS:
+        notes.append(f"{len(unread) - _MAX_FINDINGS:,} more were not read. `memleak inspect` names them all.")
     doubts = [f"A checkpoint could not be inspected: {one.reason}" for one in results if one.bad_input]
     findings = draft.findings + bloated[:_MAX_FINDINGS]
     return replace(draft, metrics=dict(metrics), findings=findings, notes=draft.notes + notes), doubts

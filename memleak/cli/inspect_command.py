@@ -27,7 +27,7 @@ def command(
     from memleak.artifacts.checkpoint.discovery import checkpoints_at
     from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
     from memleak.artifacts.checkpoint.formats import format_of
-    from memleak.artifacts.checkpoint.inspection import inspect_each, unreadable_result
+    from memleak.artifacts.checkpoint.inspection import inspect_each, unread_results, unreadable_result
     from memleak.settings import load_settings
 
     settings = load_settings().updated(**thresholds)
@@ -44,7 +44,7 @@ def command(
             raise UsageError(f"--since compares CUDA allocator snapshots, and {path} is not one.")
         fresh = [found for found in checkpoints_at(path) if os.path.abspath(found.path) not in seen]
         seen.update(os.path.abspath(found.path) for found in fresh)
-        return inspect_each(fresh, settings, finder)
+        return inspect_each(fresh, settings, finder) + unread_results(path)
 
     results = []
     for path in map(Path, paths):

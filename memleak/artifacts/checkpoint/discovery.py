@@ -9,19 +9,16 @@ from pathlib import Path
 
 from memleak.artifacts.checkpoint import sharded
 from memleak.artifacts.checkpoint.contents import Contents
-from memleak.artifacts.checkpoint.formats import format_of, has_format, identify, opened, read_file
+from memleak.artifacts.checkpoint.formats import format_of, has_format, opened, read_file
 from memleak.artifacts.checkpoint.limits import Unreadable, excerpt, reading
-from memleak.artifacts.checkpoint.streams import LOCAL_HEADER
+from memleak.artifacts.checkpoint.lookalikes import unread_below
+from memleak.artifacts.checkpoint.recognition import SKIPPED_FOLDER, is_checkpoint
 from memleak.model.errors import UsageError
 
 _METADATA = re.compile(r"(__\d+)?\.metadata")
 _DEEPSPEED = re.compile(r".*(model|optim)_states\.pt")
-_SKIPPED_FOLDER = re.compile(r"\.git|\.cache|site-packages|\..*\.tmp")
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin")
-# Content decides what a file is. Its name only decides whether one that is nothing is worth an error.
-_CHECKPOINT_NAME = re.compile(r".*\.(pt|pth|pth\.tar|ckpt|safetensors)|.*(pytorch|adapter)_model.*\.bin")
 _INDEX_NAME = re.compile(r".*\.(safetensors|bin)\.index(\.\w+)?\.json")
-_FIRST_RECORD = re.compile(rb"[^/]*/(data\.pkl|data/\d+|version|byteorder|code/__torch__.*|extra/.*|\..+)")
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,9 @@ def checkpoints_at(path: Path) -> list[Checkpoint]:
         if path.is_dir():
             if found := checkpoints_below(path):
                 return found
-            raise Unreadable("there is no checkpoint in this folder")
+            unread = [f"{one.relative_to(path)} ({cause})" for one, cause in unread_below(path)]
+            besides = f" but what was not read: {', '.join(unread)}" if unread else ""
+            raise Unreadable(f"there is no checkpoint in this folder{besides}")
     kind = format_of(path)
     if _METADATA.fullmatch(path.name) or (path.suffix == ".distcp" and kind == "zip"):
         with reading(path.parent):
@@ -50,7 +49,7 @@ def checkpoints_below(folder: Path) -> list[Checkpoint]:
     found: list[Checkpoint] = []
     walk = os.walk(folder, onerror=lambda error: found.append(_unreadable(Path(error.filename), error)))
     for parent, folders, names in walk:
-        folders[:] = [name for name in folders if not _SKIPPED_FOLDER.fullmatch(name)]
+        folders[:] = [name for name in folders if not SKIPPED_FOLDER.fullmatch(name)]
         found += _in_folder(Path(parent), [Path(parent, name) for name in sorted(names, key=_natural)])
     return sorted(found, key=lambda checkpoint: _natural(str(checkpoint.path)))
 
@@ -73,7 +72,7 @@ def _in_folder(folder: Path, files: list[Path]) -> Iterator[Checkpoint]:
         files = [path for path in files if path.suffix != ".distcp" and path.name != "meta.pt"]
     indexes = [path for path in files if _INDEX_NAME.fullmatch(path.name) or has_format(path, "index")]
     shards = {folder / name for index in indexes for name in _shard_names(index)}
-    singles = [path for path in files if path not in shards and _is_checkpoint(path)]
+    singles = [path for path in files if path not in shards and is_checkpoint(path)]
     if parts := [path for path in singles if _DEEPSPEED.fullmatch(path.name)]:
         yield Checkpoint(folder, partial(sharded.read_deepspeed, folder, parts))
         singles = [path for path in singles if not _DEEPSPEED.fullmatch(path.name)]
@@ -127,22 +126,3 @@ def _shard_names(index: Path) -> set[str]:
         return set(sharded.read_weight_map(index).values())
     except UsageError:  # reading the checkpoint will report it
         return set()
-
-
-def _is_checkpoint(path: Path) -> bool:
-    if re.fullmatch(r"\..*\.tmp|\._.*", path.name):  # a write in progress, or a macOS resource fork
-        return False
-    is_named_so = bool(_CHECKPOINT_NAME.fullmatch(path.name))
-    try:
-        with opened(path) as window:
-            kind = identify(window)
-            if window.length < 8:  # too short to tell
-                return is_named_so
-            if kind == "zip":
-                head = window.read(1024).ljust(LOCAL_HEADER.size)
-                first_record = head[LOCAL_HEADER.size :][: LOCAL_HEADER.unpack_from(head)[1]]
-                tail = window.read_at(max(window.length - 4096, 0), 4096)
-                return is_named_so or bool(_FIRST_RECORD.fullmatch(first_record)) or b"/data.pkl" in tail
-    except UsageError:
-        return is_named_so
-    return kind in ("legacy", "safetensors") or (is_named_so and kind != "pickle")

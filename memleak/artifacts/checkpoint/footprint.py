@@ -128,7 +128,19 @@ class Counter:
             period = min(math.lcm(period, stride), high - low)
         if 2 * period <= high - low:
             return self._by_rows(pieces, low, high, period)
+        self._foresee(strided, low, high)
         return self._within(list(self._written_out(pieces, max(strides), low, high)), low, high)
+
+    def _foresee(self, strided: list[Footprint], low: int, high: int) -> None:
+        """Give up at once if the strides that stand in the way of a period are too much to write out."""
+        period, fitting = 1, set()
+        for stride in sorted({piece.axes[-1][0] for piece in strided}):
+            if 2 * (period := math.lcm(period, stride)) > high - low:
+                break
+            fitting.add(stride)
+        repeats = sum(len(_repeats(one, low, high)) for one in strided if one.axes[-1][0] not in fitting)
+        if 2 * repeats > self.steps_left:  # each takes a step to write, and one to count
+            self._spend(2 * repeats)
 
     def _by_rows(self, pieces: list[Footprint], low: int, high: int, period: int) -> int:
         entering, leaving = defaultdict(list), defaultdict(list)
@@ -154,11 +166,15 @@ class Counter:
             if not piece.axes or piece.axes[-1][0] != stride:
                 yield piece
                 continue
-            first = max((low - piece.start) // stride, 0)
-            stop = min((high - 1 - piece.start) // stride + 1, piece.axes[-1][1])
-            self._spend(stop - first)
-            for index in range(first, stop):
+            self._spend(len(repeats := _repeats(piece, low, high)))
+            for index in repeats:
                 yield Footprint(piece.start + index * stride, piece.run, piece.axes[:-1])
+
+
+def _repeats(piece: Footprint, low: int, high: int) -> range:
+    """Return the indexes along the outer axis that can touch [low, high)."""
+    stride, count = piece.axes[-1]
+    return range(max((low - piece.start) // stride, 0), min((high - 1 - piece.start) // stride + 1, count))
 
 
 def _merged_runs(runs: Iterable[tuple[int, int]], low: int, high: int) -> list[tuple[int, int]]:

@@ -41,7 +41,10 @@ def opened(path: Path) -> Iterator[Window]:
 
 
 def identify(window: Window) -> Format:
-    head = window.read_at(0, HEAD_BYTES)
+    return identify_head(window.read_at(0, HEAD_BYTES))
+
+
+def identify_head(head: bytes) -> Format:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "empty"

@@ -9,6 +9,7 @@ from memleak.artifacts.checkpoint.bloat import judge
 from memleak.artifacts.checkpoint.discovery import Checkpoint, checkpoints_at, checkpoints_below
 from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
 from memleak.artifacts.checkpoint.limits import reading
+from memleak.artifacts.checkpoint.lookalikes import unread_below
 from memleak.model.errors import UsageError
 from memleak.model.results import UNDECIDED, Result, decide
 from memleak.probes.collector import collector_paused
@@ -34,7 +35,9 @@ def inspect_checkpoint(
     settings = load_settings().updated(max_waste_share=max_waste_share, max_waste_bytes=max_waste_bytes)
     finder = DuplicateFinder() if duplicates else None
     results = [_inspect(checkpoint, settings, finder) for checkpoint in checkpoints_at(Path(path))]
-    return results[0] if len(results) == 1 else decide(_added_up(os.fspath(path), results))
+    result = results[0] if len(results) == 1 else decide(_added_up(os.fspath(path), results))
+    unread = [f"{one.name}: {one.reason}" for one in unread_results(Path(path))]
+    return replace(result, notes=result.notes + unread)
 
 
 def inspect_folder(folder: Path, settings: Settings) -> list[Result]:
@@ -56,6 +59,12 @@ def inspect_each(
 
 def unreadable_result(path: Path, error: UsageError) -> Result:
     return Result(name=str(path), verdict="error", bad_input=True, reason=str(error))
+
+
+def unread_results(folder: Path) -> list[Result]:
+    """Return a skipped result for each thing below a folder that looks like a checkpoint and is not read."""
+    reason = "It looks like a checkpoint and was not read: {}."
+    return [Result(str(path), "skipped", reason=reason.format(cause)) for path, cause in unread_below(folder)]
 
 
 def _inspect(checkpoint: Checkpoint, settings: Settings, finder: DuplicateFinder | None) -> Result:

@@ -11,6 +11,7 @@ from memleak.model.text import printable
 # A tensor takes about 130 bytes and 32 instructions of pickle, and the largest models have 200,000.
 MAX_TENSORS = 1_000_000
 MAX_PICKLE_BYTES = 256 * 2**20
+LARGE_STRING_BYTES = 2**16  # longer ones are skipped, and are no part of that
 MAX_INSTRUCTIONS = 50_000_000
 # A longer pickle can only be within the limit if it is nearly all arrays, which shows much sooner.
 MAX_INSTRUCTIONS_AMONG_ARRAYS = 5_000_000
@@ -19,6 +20,7 @@ MAX_STACK = 4_000_000
 MAX_NESTING = 1000  # Python's own pickler gives up at about half of this
 MAX_DIMENSIONS = 64
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
+MAX_JSON_VALUES = 16_000_000  # a tensor takes about 10
 MAX_OVERLAP_STEPS = 5_000_000
 excerpt = functools.partial(printable, width=200)  # of text from a file
 
@@ -44,3 +46,5 @@ def reading(path: Path) -> Iterator[None]:
     except (Unreadable, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise UsageError(printable(f"Cannot read {path}: {cause}.", 2000)) from None
+    except MemoryError:
+        raise UsageError(printable(f"Cannot read {path}: there is not enough memory.", 2000)) from None

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import resource
 import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import IO
 
 from memleak.artifacts.checkpoint.discovery import checkpoints_at
 from memleak.artifacts.checkpoint.formats import opened
-from memleak.artifacts.checkpoint.inspection import inspect_each
+from memleak.artifacts.checkpoint.inspection import inspect_each, unread_results
 from memleak.artifacts.checkpoint.limits import Unreadable
 from memleak.artifacts.checkpoint.rewriting import rewrite
-from memleak.artifacts.checkpoint.streams import Window
+from memleak.artifacts.checkpoint.staging import give_name, open_unnamed, staged
+from memleak.artifacts.checkpoint.streams import CHUNK_BYTES, Window
 from memleak.artifacts.checkpoint.verification import verify
 from memleak.model.errors import UsageError
 from memleak.model.files import replacing, require_writable
@@ -49,7 +50,7 @@ def compact_path(source: Path, target: Path, settings: Settings) -> list[Result]
         findings = [replace(finding, hint=_STUBBORN_HINT) for finding in result.findings]
         notes = result.notes if index else [summary, *result.notes]
         results[index] = replace(result, notes=notes, findings=findings)
-    return results
+    return results + unread_results(target)
 
 
 @contextlib.contextmanager
@@ -68,30 +69,32 @@ def _require_new_file(source: Path, target: Path) -> None:
         raise UsageError(f"Cannot write {target}: only a regular file can be verified.")
 
 
-def _compact_file(source: Path, target: Path, shown: Path | None = None) -> None:
-    with opened(source) as window, _writing(shown or target), _unnamed_until_done(target) as output:
+def _compact_file(source: Path, target: Path) -> None:
+    with replacing(target) as temporary:
+        if unnamed := open_unnamed(temporary.parent):
+            with unnamed:
+                _write(source, unnamed, target, is_checkpoint=True)
+                give_name(unnamed, temporary)
+        else:
+            with staged(target.resolve()) as path:
+                with path.open("w+b") as output:
+                    _write(source, output, target, is_checkpoint=True)
+                path.rename(temporary)
+
+
+def _write(source: Path, output: IO[bytes], shown: Path, *, is_checkpoint: bool) -> None:
+    with opened(source) as window, _writing(shown):
         try:
-            rewrite(window, output)
-            output.flush()
-            verify(window, Window(output))
+            if is_checkpoint:
+                rewrite(window, output)
+                output.flush()
+                verify(window, Window(output))
+            else:
+                shutil.copyfileobj(window, output, CHUNK_BYTES)
+                output.flush()
         except Unreadable as error:
             raise UsageError(f"Cannot compact {source}: {error}.") from None
-
-
-@contextlib.contextmanager
-def _unnamed_until_done(target: Path) -> Iterator[IO[bytes]]:
-    """Where the system allows, write to a file with no name, so that even a kill leaves nothing behind."""
-    with replacing(target) as temporary:
-        descriptor = None
-        if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):  # network file systems have no such files
-                descriptor = os.open(temporary.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-        with open(temporary if descriptor is None else descriptor, "w+b") as output:
-            yield output
-            if descriptor is not None:
-                os.fsync(descriptor)
-                # The path is absolute, so `src_dir_fd` only selects the system call that follows links.
-                os.link(f"/proc/self/fd/{descriptor}", temporary, src_dir_fd=descriptor)
+        os.fsync(output.fileno())
 
 
 def _compact_folder(source: Path, target: Path, checkpoint_files: set[Path]) -> None:
@@ -102,14 +105,33 @@ def _compact_folder(source: Path, target: Path, checkpoint_files: set[Path]) -> 
     if final.exists() and (not final.is_dir() or any(final.iterdir())):
         raise UsageError(f"Cannot write {target}: it exists. A folder is compacted into a new or empty one.")
 
-    def copy(old: str, new: str) -> None:
-        if Path(old) in checkpoint_files:
-            _compact_file(Path(old), Path(new), target)
-        else:
-            with _writing(target):
-                shutil.copy(old, new)
-
     final.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".tmp", f".{final.name[:64]}.", dir=final.parent) as staging:
-        shutil.copytree(source, Path(staging, "copy"), copy_function=copy)
-        Path(staging, "copy").rename(final)
+    with contextlib.ExitStack() as stack:
+        # A folder cannot be without a name. So its files are written first, and it is made at the very end.
+        ready: dict[Path, IO[bytes]] = {}
+        for path in _largest_files(source):
+            if not (unnamed := open_unnamed(final.parent)):
+                break
+            ready[path] = stack.enter_context(unnamed)
+            _write(path, unnamed, target, is_checkpoint=path in checkpoint_files)
+
+        def copy(old: str, new: str) -> None:
+            with _writing(target):
+                if Path(old) in ready:
+                    give_name(ready[Path(old)], Path(new))
+                else:
+                    with open(new, "w+b") as output:
+                        _write(Path(old), output, target, is_checkpoint=Path(old) in checkpoint_files)
+                if Path(old) not in checkpoint_files:
+                    shutil.copymode(old, new)
+
+        with staged(final) as folder:
+            shutil.copytree(source, folder, copy_function=copy)
+            folder.rename(final)
+
+
+def _largest_files(folder: Path) -> list[Path]:
+    """Return as many as can be kept open at once."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    files = sorted(filter(Path.is_file, paths), key=lambda path: -path.stat().st_size)
+    return files[: resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2]

@@ -20,9 +20,17 @@ LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
 _DTYPE = re.compile(r"(BF|F|I|U|C)([1-9]\d{0,2})(_\w{1,16})?")
 _FAMILIES = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint", "C": "complex"}
+_IRREGULAR = {
+    "BOOL": ("bool", 8),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn_x2", 4),  # the shape counts halves of a byte, where torch's counts pairs
+}
 
 
 def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
+    values = sum(map(data.count, (b",", b"[", b"{", b'":')))  # each would take some 60 bytes once parsed
+    limits.require_at_most(limits.MAX_JSON_VALUES, values, f"its {what}", "values")
     try:
         value = json.loads(data)
     except RecursionError:
@@ -38,8 +46,10 @@ def read_header(window: Window) -> tuple[dict[str, Any], int]:
     """Return the header, and where the data starts."""
     length = int.from_bytes(window.read_at(0, LENGTH_BYTES), "little")
     limits.require_at_most(limits.MAX_HEADER_BYTES, length, "its safetensors header", "bytes")
-    header = parse_json_object(window.part(LENGTH_BYTES, length).read(), "safetensors header")
-    limits.require_tensor_count(len(header) - 1)
+    data = window.part(LENGTH_BYTES, length).read()
+    limits.require_tensor_count(data.count(b'"data_offsets":'))  # parsing that many takes seconds
+    header = parse_json_object(data, "safetensors header")
+    limits.require_tensor_count(len(header) - (METADATA_KEY in header))
     return header, LENGTH_BYTES + length
 
 
@@ -85,8 +95,8 @@ def _storage(name: str, entry: Any, window: Window, data_start: int) -> Storage:
 
 def _dtype(code: str, key: str) -> tuple[str, int]:
     """Return torch's name for the dtype, and its bits."""
-    if code == "BOOL":
-        return "bool", 8
+    if code in _IRREGULAR:
+        return _IRREGULAR[code]
     if not (match := _DTYPE.fullmatch(code)):
         raise Unreadable(f"tensor {key} has the unknown dtype {excerpt(code)}")
     return f"{_FAMILIES[match[1]]}{match[2]}{(match[3] or '').lower()}", int(match[2])

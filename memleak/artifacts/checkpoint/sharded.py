@@ -30,7 +30,10 @@ def read_weight_map(index: Path) -> dict[str, str]:
     """Return the name of the shard that holds each key."""
     with opened(index) as window:
         limits.require_at_most(limits.MAX_HEADER_BYTES, window.length, "the index", "bytes")
-        weight_map = parse_json_object(window.read(), "index").get("weight_map")
+        data = window.read()
+        # Each tensor names its shard. Parsing too many would take seconds.
+        limits.require_tensor_count(data.count(b'.safetensors"') + data.count(b'.bin"'))
+        weight_map = parse_json_object(data, "index").get("weight_map")
         if type(weight_map) is not dict or not all(type(name) is str for name in weight_map.values()):
             raise Unreadable("its weight_map is not a table of keys and file names")
         limits.require_tensor_count(len(weight_map))

@@ -12,6 +12,7 @@ from memleak.artifacts.checkpoint.tensors import find_tensors
 from memleak.artifacts.checkpoint.unpickler import Pickle, load_inert
 
 _DEFLATE_RATIO = 1032  # the most that the method can achieve
+_OTHER_RECORDS = 16  # that are not storages
 
 
 @dataclass
@@ -45,9 +46,18 @@ def read_zip(window: Window, *, locate: bool = False) -> Archive:
     return archive
 
 
+class _Directory(Window):
+    """Counts the records as `zipfile` reads their list, since it takes seconds to parse a million."""
+
+    def read(self, size: int = -1) -> bytes:
+        data = super().read(size)
+        limits.require_tensor_count(data.count(b"PK\x01\x02") - _OTHER_RECORDS)
+        return data
+
+
 def _list_records(window: Window) -> dict[str, zipfile.ZipInfo]:
     try:
-        with zipfile.ZipFile(window) as archive:
+        with zipfile.ZipFile(_Directory(window.file, window.start, window.length)) as archive:
             records = archive.infolist()
     except Unreadable:
         raise
@@ -55,7 +65,6 @@ def _list_records(window: Window) -> dict[str, zipfile.ZipInfo]:
         if b"PK\x05\x06" not in window.read_at(max(window.length - 2**16, 0), 2**16)[:-18]:
             raise Unreadable("it is truncated: the zip directory at its end is missing") from None
         raise Unreadable(f"its zip directory is damaged ({excerpt(error)})") from None
-    limits.require_tensor_count(len(records) - 16)  # a few records are not storages
     return {record.filename: record for record in records if not record.filename.endswith("/")}
 
 

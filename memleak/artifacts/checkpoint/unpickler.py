@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from memleak.artifacts.checkpoint import limits
-from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
+from memleak.artifacts.checkpoint.limits import LARGE_STRING_BYTES, Unreadable, excerpt
+from memleak.artifacts.checkpoint.lookahead import look_ahead
 from memleak.artifacts.checkpoint.streams import INFLATE_ERRORS
 
-LARGE_STRING_BYTES = 2**16
 _CHECK_INTERVAL = 2**14
+_LOOK_AHEAD_AT = 2**18  # instructions; a shorter pickle is over before that would pay
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +116,9 @@ class _Machine:
 
     def run(self, max_instructions: int) -> Pickle:
         read, actions = self.stream.read, self._actions()
-        for _ in range(max_instructions // _CHECK_INTERVAL):
+        for done in range(0, max_instructions - _CHECK_INTERVAL + 1, _CHECK_INTERVAL):
+            if done == _LOOK_AHEAD_AT:
+                look_ahead(self.stream, self.uncounted, len(self.result.persistent), done, max_instructions)
             for _ in range(_CHECK_INTERVAL):
                 code = read(1)
                 if code == b".":

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import memleak
-from memleak.artifacts.checkpoint import gather, rewriting
+from memleak.artifacts.checkpoint import gather, rewriting, staging
 from memleak.artifacts.checkpoint.footprint import Footprint
 from memleak.artifacts.checkpoint.publishing import compact_path
 from memleak.settings import Settings
@@ -206,3 +206,60 @@ rewriting.gather = gather
 """
     assert compact_in_child(source, preamble).returncode == -signal.SIGKILL
     assert files_in(source.parent) == before
+
+
+KILLED_IN_THE_LAST_FILE = """
+import os, sys
+from memleak.artifacts.checkpoint import publishing
+from memleak.cli import main
+if sys.argv[1] == "named":
+    del os.O_TMPFILE
+verified = []
+def verify(*_):
+    if verified or os.path.isfile(sys.argv[2]):
+        os.kill(os.getpid(), 9)
+    verified.append(True)
+publishing.verify = verify
+main(["compact", *sys.argv[2:]])
+"""
+
+
+def killed_compaction(files, source, target):
+    done = subprocess.run([sys.executable, "-c", KILLED_IN_THE_LAST_FILE, files, source, target])
+    assert done.returncode == -signal.SIGKILL
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "in" / "inner").mkdir(parents=True)
+    (tmp_path / "in" / "run.sh").write_text("true")
+    (tmp_path / "in" / "run.sh").chmod(0o750)
+    for name in ("a.pt", "inner/b.pt"):
+        torch.save(sliced(), tmp_path / "in" / name)
+    return tmp_path / "in"
+
+
+def test_kill_while_writing_a_folder_leaves_nothing(folder, tmp_path):
+    if not (unnamed := staging.open_unnamed(tmp_path)):
+        pytest.skip("this file system has no unnamed files")
+    unnamed.close()
+    killed_compaction("unnamed", folder, tmp_path / "out")
+    assert os.listdir(tmp_path) == ["in"]
+
+
+@pytest.mark.parametrize("part", ["", "a.pt"], ids=["folder", "file"])
+def test_without_unnamed_files_the_next_run_clears_up_after_a_kill(folder, tmp_path, monkeypatch, part):
+    killed_compaction("named", folder / part, tmp_path / "out")
+    assert len(list(tmp_path.glob(".out.*"))) == 1
+    monkeypatch.delattr(os, "O_TMPFILE")
+    assert run("compact", folder / part, tmp_path / "out")[0] == 0
+    assert sorted(os.listdir(tmp_path)) == ["in", "out"]
+
+
+def test_the_work_of_a_live_run_is_not_cleared_up(folder, tmp_path):
+    with staging.staged(tmp_path / "out") as other:
+        other.mkdir()
+        assert run("compact", folder, tmp_path / "out")[0] == 0
+        assert other.exists()
+    assert (tmp_path / "out" / "run.sh").read_text() == "true"
+    assert (tmp_path / "out" / "run.sh").stat().st_mode & 0o777 == 0o750

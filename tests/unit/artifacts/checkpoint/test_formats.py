@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors
 import torch
 from checkpoint import samples
 from checkpoint.samples import Holder, Tagged, Wrapper, sliced
@@ -110,6 +112,35 @@ def test_safetensors_whatever_its_suffix(tmp_path):
     }
     save_file(tensors, tmp_path / "weights.pt", metadata={"format": "pt"})
     assert sizes(tmp_path / "weights.pt") == (24 + 5 + 6 + 8, 0)
+
+
+def test_every_dtype_of_the_safetensors_library(tmp_path):
+    def file_of(code, nbytes):
+        header = json.dumps({"w": {"dtype": code, "shape": [8], "data_offsets": [0, nbytes]}}).encode()
+        return len(header).to_bytes(8, "little") + header + bytes(nbytes)
+
+    with pytest.raises(safetensors.SafetensorError) as refusal:
+        safetensors.deserialize(file_of("NONE", 8))
+    codes = re.findall(r"`(\w+)`", str(refusal.value).partition("expected one of")[2])
+    assert {"BOOL", "F8_E4M3", "U64"} <= set(codes)
+    for code in codes:
+        bits = 8 if code == "BOOL" else int(re.search(r"\d+", code)[0])
+        safetensors.deserialize(data := file_of(code, bits))  # so the library agrees with the size
+        (tmp_path / code).write_bytes(data)
+        assert sizes(tmp_path / code) == (bits, 0)
+
+
+FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+
+
+@pytest.mark.parametrize(
+    "name", [*(f"float8_{kind}" for kind in FLOAT8), "float4_e2m1fn_x2", "complex64", "uint16", "bool"]
+)
+def test_safetensors_dtypes_have_torch_s_names(tmp_path, name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
+    save_file({"w": torch.zeros(16, dtype=torch.uint8).view(getattr(torch, name))}, tmp_path / "file")
+    assert memleak.inspect_checkpoint(tmp_path / "file").tables[0].rows[0][:2] == ["w", name]
 
 
 def test_gap_in_safetensors_is_waste(tmp_path):
