@@ -7,6 +7,7 @@ are still the interpreter's to enforce.
 import functools
 import pickletools
 import re
+import sys
 from collections import defaultdict
 from typing import IO
 
@@ -36,7 +37,8 @@ def _pattern() -> re.Pattern[bytes]:
     forms += [b"[%s](?:%s)" % (codes[pickletools.TAKEN_FROM_ARGUMENT1], counted(b""))]
     forms += [b"[%s]%s" % (codes[pickletools.UP_TO_NEWLINE], line), b"[ci]" + line + line]
     one = b"|".join(forms)
-    return re.compile(b"(?:%s){0,%d}(?:(Q|P%s)|(%s))?" % (one, _RUN - 1, line, one), re.DOTALL)
+    possessive = b"+" * (sys.version_info >= (3, 11, 5))  # faster; earlier versions lack it or get it wrong
+    return re.compile(b"(?:%s){0,%d}%s(?:(Q|P%s)|(%s))?" % (one, _RUN - 1, possessive, line, one), re.DOTALL)
 
 
 def look_ahead(stream: IO[bytes], uncounted: int, tensors: int, instructions: int, most: int) -> None:

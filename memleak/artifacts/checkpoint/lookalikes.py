@@ -9,8 +9,9 @@ import os
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from memleak.artifacts.checkpoint.formats import HEAD_BYTES, REFUSALS, identify, identify_head, opened
 from memleak.artifacts.checkpoint.recognition import (
@@ -29,7 +30,7 @@ _OTHER_NAME = re.compile(
 )
 _ARCHIVE_NAME = re.compile(r"model|weights|checkpoint|ckpt")
 _MEMBER = re.compile(rb"\.(pt|pth|ckpt|safetensors|distcp)(PK|\W|$)|_model[-\w]*\.bin")
-_UNPACKERS = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
 
 
 def unread_below(folder: Path) -> Iterator[tuple[Path, str]]:
