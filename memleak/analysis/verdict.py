@@ -14,6 +14,7 @@ from memleak.recording.records import Cause, Ending, Plan, Stop
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _EVENTS = {
     Cause.TIMEOUT: "timed out after {timeout:g} s",
+    Cause.START_UP: "never started, because memleak's own imports hung",
     Cause.INTERRUPT: "was interrupted",
     Cause.SUPERVISOR: "was stopped",
     Cause.MEMORY: "was stopped because it had nearly used up the machine's memory",

@@ -6,6 +6,7 @@ When its connection closes, however the supervisor ended, it leaves no process a
 import contextlib
 import ctypes
 import enum
+import faulthandler
 import os
 import pkgutil
 import shutil
@@ -20,6 +21,8 @@ import psutil
 
 # What schedulers and terminals send. They are blocked here, so they stay pending as a sign of who got them.
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+STACK_SIGNAL = signal.SIGRTMAX - 1  # makes a process write where it is; programs use the lower ones
+START_UP_STACK = "start-up.txt"  # where the server writes that, in the scratch folder
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.02
 
@@ -43,10 +46,12 @@ class Order(enum.Enum):
 def main(descriptor: str, scratch: str, preload: str) -> None:
     """Serve until the supervisor is gone. Each forked child does its task from here, and exits as usual."""
     adopt_orphans()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), open(os.path.join(scratch, START_UP_STACK), "w") as stack:
         warnings.filterwarnings("ignore", message="Failed to initialize NumPy")
+        faulthandler.register(STACK_SIGNAL, stack)
         if preload:
             pkgutil.resolve_name(preload)()
+        faulthandler.unregister(STACK_SIGNAL)
     task = None
     with Connection(int(descriptor)) as connection, contextlib.suppress(EOFError, OSError):
         task = _serve(connection)

@@ -76,6 +76,7 @@ class Launcher:
             self._server = subprocess.Popen(command, stdout=stdout, close_fds=False)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
+        self.pid = self._server.pid
 
     def _send(self, order: object) -> None:
         with contextlib.suppress(OSError):  # `wait` finds that the server is gone

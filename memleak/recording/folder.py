@@ -6,7 +6,6 @@ import fcntl
 import json
 import os
 import re
-import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -14,11 +13,11 @@ from typing import IO
 from memleak.model.documents import read_document, to_plain
 from memleak.model.files import write_text
 from memleak.model.stacks import Frame, is_harness_file
+from memleak.processes.fork_server import STACK_SIGNAL
 from memleak.recording.capture import SCHEMA, Capture, Recording, read_capture
 from memleak.recording.records import Cause, Ending, Plan, Status
 
 MAIN = "main.capture"
-STACK_SIGNAL = signal.SIGRTMAX - 1  # makes a process write where it is; programs use the lower ones
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,7 @@ class Folder:
 
     def last_stack(self) -> list[Frame]:
         """Return the program's own frames of the main thread, which is dumped last."""
-        file = self.path / "stack.txt"
-        dump = file.read_text(errors="replace") if file.exists() else ""
-        frames = re.findall(r'  File "([^<].*)", line (\d+) in (.+)', re.split("[Tt]hread 0x", dump)[-1])
-        return [(file, int(line), name) for file, line, name in frames if not is_harness_file(file)]
+        return read_stack(self.path / "stack.txt")
 
     def lock(self) -> IO[bytes]:
         """Return a file that shows, for as long as it is open, that a supervisor is at work."""
@@ -69,3 +65,9 @@ class Folder:
         """Return the main process's recording, and those of its children."""
         children = (path for path in sorted(self.path.glob("*.capture")) if path.name != MAIN)
         return read_capture(self.path / MAIN), [read_capture(path) for path in children if path.exists()]
+
+
+def read_stack(file: Path) -> list[Frame]:
+    dump = file.read_text(errors="replace") if file.exists() else ""
+    frames = re.findall(r'  File "([^<].*)", line (\d+) in (.+)', re.split("[Tt]hread 0x", dump)[-1])
+    return [(file, int(line), name) for file, line, name in frames if not is_harness_file(file)]

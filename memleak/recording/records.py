@@ -142,6 +142,7 @@ class Cause(enum.Enum):
     NOTHING = "nothing"  # it still runs
     ITSELF = "itself"  # or a signal that memleak did not send
     TIMEOUT = "timeout"
+    START_UP = "start-up"  # the fork server hung before it could start the process
     INTERRUPT = "interrupt"
     SUPERVISOR = "supervisor"  # the job was over, or another rank had failed
     MEMORY = "memory"

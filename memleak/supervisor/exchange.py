@@ -1,7 +1,10 @@
 """Under torchrun, brings the outcomes of all ranks to rank 0, and its exit code back to them."""
 
+import faulthandler
 import json
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,6 +15,7 @@ from memleak.model.results import Result
 from memleak.recording.records import Cause, Ending
 
 _GRACE_SECONDS = 5  # for the others to report, once one rank has failed
+_IMPORT_SECONDS = 300  # at the least, since every rank reads torch from the disk at once
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
@@ -20,7 +24,13 @@ class Exchange:
 
     def __init__(self, rank: int, patience: float, is_terminated: Callable[[], bool]) -> None:
         """Where the launcher hosts no store, rank 0's supervisor does, for the script too."""
-        from torch._C._distributed_c10d import TCPStore
+        seconds = max(patience, _IMPORT_SECONDS)
+        watchdog = threading.Timer(seconds, _give_up, [seconds])
+        watchdog.start()
+        try:
+            from torch._C._distributed_c10d import TCPStore
+        finally:
+            watchdog.cancel()
 
         self._rank, self._size = rank, int(os.environ["WORLD_SIZE"])
         self._patience, self._is_terminated = patience, is_terminated
@@ -71,3 +81,11 @@ class Exchange:
             silent = Result(own.result.name, "error", rank=rank, reason=reason)
             outcomes[rank] = Outcome(silent, Ending(Cause.LOST), now)
         return [outcomes[rank] for rank in range(self._size)]
+
+
+def _give_up(seconds: float) -> None:
+    faulthandler.dump_traceback(2)
+    print(
+        f"memleak: Importing torch took over {seconds:g} s, at the line above.", file=sys.stderr, flush=True
+    )
+    os._exit(3)

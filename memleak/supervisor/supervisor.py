@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +18,15 @@ from memleak.analysis.verdict import judge
 from memleak.devices.host_memory import available_bytes
 from memleak.model.environment import describe_environment
 from memleak.model.results import Result
-from memleak.processes.fork_server import Task
+from memleak.processes.fork_server import STACK_SIGNAL, START_UP_STACK, Task
 from memleak.processes.launcher import Launcher, Signals
 from memleak.recording.capture import DOORBELL
-from memleak.recording.folder import STACK_SIGNAL, Folder
+from memleak.recording.folder import Folder, read_stack
 from memleak.recording.records import Cause, Ending, Plan
+from memleak.supervisor.start_up import StartUp
 from memleak.supervisor.tree import Tree
 
-_OWN_WORK_SECONDS = 300  # memleak's start and its diagnoses do not count against --timeout
+_OWN_WORK_SECONDS = 300  # for memleak's start while it gets on, and for a diagnosis, whatever --timeout is
 _GRACE_SECONDS = 5  # for the others to report after a rank has failed, and for a finished script to exit
 _LAST_BYTES = 128 * 1024**2
 _Environments = Sequence[dict[str, str]]
@@ -42,6 +43,7 @@ class Supervisor(contextlib.ExitStack):
         self._captures, self._stdout, self._preload = captures, stdout, preload
         self._numbers, self._kept = itertools.count(), itertools.count(1)
         self._launcher: Launcher | None = None
+        self._cannot_start = False  # so later jobs need not wait to find that out
         self._lingering = 0  # scripts that have finished, and whose processes have yet to exit
         self._signals = self.enter_context(Signals(DOORBELL))
         self._scratch = Path(tempfile.mkdtemp(prefix="memleak-"))
@@ -79,7 +81,7 @@ class Supervisor(contextlib.ExitStack):
             folder = Folder(root / (f"{number}" if rank is None else f"{number}-rank{rank}"), os.getpid())
             trees.append(Tree(folder, own))
             tasks.append(Task(task.function, (own, folder, *task.arguments), task.environment | environment))
-        if self._launcher and self._launcher.is_lost:
+        if self._launcher and self._launcher.is_lost and not self._cannot_start:
             self._close_launcher()
         launcher = self._launcher = self._launcher or Launcher(
             self._signals, self._scratch, self._preload, plan.settings.seed, stdout=self._stdout
@@ -91,11 +93,13 @@ class Supervisor(contextlib.ExitStack):
         if has_finished and not self._preload:  # an isolated job leaves nothing running
             self._lingering = len(trees)
         else:
-            launcher.kill(1 if cause is Cause.INTERRUPT else 30)
+            launcher.kill({Cause.INTERRUPT: 1, Cause.START_UP: 0}.get(cause, 30))
         outcomes = []
         for index, tree in enumerate(trees):
             code, ended_at = exits.get(index, (0, now))
             output, stack = launcher.output.decode(errors="replace"), tree.folder.last_stack()
+            if cause is Cause.START_UP:
+                stack = read_stack(self._scratch / START_UP_STACK)
             ending = Ending(Cause.ITSELF if index in exits else cause, ended_at, code, stack, output)
             with tree.lock:
                 tree.folder.write_ending(ending)
@@ -108,7 +112,8 @@ class Supervisor(contextlib.ExitStack):
     def _follow(self, launcher: Launcher, plan: Plan, trees: list[Tree], timeout: float | None) -> Cause:
         """Answer the job's questions until it is over, and return what is to end it."""
         beats, idle, since_failure, last = None, 0.0, 0.0, time.monotonic()
-        while True:
+        start_up = StartUp(launcher.pid, timeout or _OWN_WORK_SECONDS, max(timeout or 0, _OWN_WORK_SECONDS))
+        while not self._cannot_start:
             launcher.wait()
             waited, last = min(time.monotonic() - last, 1), time.monotonic()  # no more, in case of Ctrl-Z
             for tree in trees:
@@ -126,14 +131,20 @@ class Supervisor(contextlib.ExitStack):
                 return Cause.ITSELF
             if launcher.is_lost:
                 return Cause.LOST
-            if timeout and idle > (max(timeout, _OWN_WORK_SECONDS) if is_paused else timeout):
-                return _ask_for_stacks(trees)
+            pids = {tree.main.header.pid for tree in trees} - {os.getpid()}
+            if not pids and start_up.hangs(waited):
+                _ask_for_stacks([launcher.pid])
+                self._cannot_start = True
+            elif pids and timeout and idle > (max(timeout, _OWN_WORK_SECONDS) if is_paused else timeout):
+                _ask_for_stacks(pids)
+                return Cause.TIMEOUT
             if not is_paused and any(_dooms_the_rest(tree) for tree in itertools.compress(trees, ended)):
                 since_failure += waited
             if since_failure > _GRACE_SECONDS and not all(ended):
                 return Cause.SUPERVISOR
             if self._preload and (self.was_interrupted or _is_using_up_memory()):
                 return Cause.INTERRUPT if self.was_interrupted else Cause.MEMORY
+        return Cause.START_UP
 
     def _answer(self, plan: Plan, running: list[Tree], has_lost_peer: bool) -> None:
         asking = [tree for tree in running if tree.main.is_asking]
@@ -162,12 +173,11 @@ def _dooms_the_rest(tree: Tree) -> bool:
     return not (main.recording.plan.is_script and has_succeeded)
 
 
-def _ask_for_stacks(trees: Sequence[Tree]) -> Cause:
-    for pid in {tree.main.header.pid for tree in trees} - {os.getpid()}:
+def _ask_for_stacks(pids: Iterable[int]) -> None:
+    for pid in pids:
         with contextlib.suppress(OSError):
             os.kill(pid, STACK_SIGNAL)
     time.sleep(0.3)
-    return Cause.TIMEOUT
 
 
 def _is_using_up_memory() -> bool:
