@@ -5,7 +5,7 @@ import sys
 import zipfile
 
 import pytest
-from support import ROOT, run
+from support import ROOT, needs_emulator, run
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +20,8 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_an_installed_copy_runs_a_built_in(repository, tmp_path, origin):
+def run_installed(repository, tmp_path, origin, *flags):
+    """Install it beside this environment's torch, and run a built-in with nothing compiled yet."""
     pip, source = [sys.executable, "-m", "pip"], f"git+{repository.as_uri()}"
     if origin == "wheel":
         assert run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, repository]).code == 0
@@ -32,10 +32,24 @@ def test_an_installed_copy_runs_a_built_in(repository, tmp_path, origin):
     installed = run([*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, source])
     assert installed.code == 0, installed.err
     environment = {"PYTHONPATH": str(site), "MEMLEAK_CACHE_DIR": str(tmp_path / "cache")}
-    done = run(
-        [site / "bin" / "memleak", "run", "lora-transposed-linear", "--device", "cpu", "--json", "-"],
-        tmp_path,
-        environment,
-    )
-    assert (done.code, done.results[0]["probe"]) == (0, "counting-allocator")
+    command = [site / "bin" / "memleak", "run", "lora-transposed-linear", *flags, "--json", "-"]
+    done = run(command, tmp_path, environment, timeout=900)
+    assert done.code == 0, done.err
     assert done.results[0]["findings"][0]["sites"][0]["file"] == "site-packages/memleak/kernels/zero3.py"
+    return done.results
+
+
+ORIGINS = ["wheel", pytest.param("git", marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_an_installed_copy_runs_a_built_in(repository, tmp_path, origin):
+    assert run_installed(repository, tmp_path, origin, "--device", "cpu")[0]["probe"] == "counting-allocator"
+
+
+@needs_emulator
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_an_installed_copy_builds_the_emulator(repository, tmp_path, origin):
+    results = run_installed(repository, tmp_path, origin, "--gpu", "h100")
+    assert {(one["emulated"], one["gpu"], one["probe"]) for one in results} == {(True, "h100", "cuda")}

@@ -36,3 +36,12 @@ def test_a_file_of_every_schema_opens_whole(name, newest, load):
         saved = json.loads(path.read_text())
         assert saved.pop("schema") == schema
         assert_holds_all_of(to_plain(load(path)), saved)
+
+
+@pytest.mark.parametrize("name", ["results-0.1.0-run", "results-0.1.0-inspect", "baseline-0.1.0"])
+def test_what_the_first_release_wrote_opens_whole(name):
+    path = FORMATS / f"{name}.json"
+    saved = json.loads(path.read_text())
+    del saved["schema"]
+    opened = load_report(path) if "results" in saved else baselines.load_baseline(path, None)
+    assert_holds_all_of(to_plain(opened), saved)
