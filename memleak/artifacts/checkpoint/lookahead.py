@@ -32,7 +32,8 @@ def _pattern() -> re.Pattern[bytes]:
         return b"|".join(re.escape(bytes([size]) + padding) + b".{%d}" % size for size in range(256))
 
     line = rb"[^\n]{0,500}\n"
-    forms = [b"[%s]%s" % (codes[size], b"." * size) for size in (8, 0, 4, 1, 2)]
+    forms = [b"K.", b"M..", b"J....", b"r....", b"G........"]  # the commonest, as a letter is quickest to try
+    forms += [b"[%s]%s" % (codes[size], b"." * size) for size in (0, 1, 4, 2, 8)]
     forms += [b"[XTB](?:%s)" % counted(bytes(3))]
     forms += [b"[%s](?:%s)" % (codes[pickletools.TAKEN_FROM_ARGUMENT1], counted(b""))]
     forms += [b"[%s]%s" % (codes[pickletools.UP_TO_NEWLINE], line), b"[ci]" + line + line]
