@@ -1,0 +1,89 @@
+"""A verdict on a script covers all of it: late steps, the ends of epochs, and what follows training."""
+
+import pytest
+from support import WORKLOADS, measured, only_finding
+
+slow = pytest.mark.slow
+
+
+def watch(function, *arguments, options=()):
+    return measured("watch", *options, WORKLOADS / "jobs.py", function, *arguments).result
+
+
+def source_of(finding):
+    return finding["sites"][0]["source"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(pytest.param(name, marks=slow) for name in ("late", "epochs", "evaluation")),
+        "evaluation_in_a_call",
+        "generation",
+    ],
+)
+def test_the_healthy_job_passes_and_says_what_that_covers(function):
+    result = watch(function)
+    assert result["verdict"] == "pass", result["reason"] or result["findings"]
+    coverage = result["coverage"]
+    assert coverage["steps"] >= result["steps"] > 0 and coverage["seconds"] > 0
+    assert (coverage["processes"], coverage["is_cut_short"]) == (1, False)
+    assert coverage["smallest_rates"].keys() == {"tensor", "python", "native"}
+
+
+def test_a_leak_that_starts_late():
+    finding = only_finding(watch("late", "leak"))
+    assert (finding["per_step"], source_of(finding)) == (12004, "hard_examples.append(torch.zeros(3001))")
+    assert "hard_examples" in finding["retainers"][0]
+
+
+def test_a_leak_once_an_epoch_has_its_period_and_line():
+    finding = only_finding(watch("epochs", "leak"))
+    assert (finding["period"], finding["per_step"]) == (60, 2000)
+    assert source_of(finding) == "Tracker.best.append(torch.zeros(30_000))"
+    assert "best (list" in finding["retainers"][0]
+
+
+@slow
+def test_python_data_once_an_epoch():
+    finding = only_finding(watch("epochs_of_python_data"))
+    assert finding["resource"] == "python" and finding["period"] == pytest.approx(100, rel=0.25)
+    assert finding["per_step"] == pytest.approx(20_000 * 40 / 100, rel=0.25)
+    assert "kept (list" in finding["retainers"][0]
+
+
+def test_the_last_evaluation_is_judged():
+    finding = only_finding(watch("evaluation", "leak"))
+    assert finding["phase"].startswith("the last evaluation") and finding["per_step"] == 3200
+    assert source_of(finding) == "output = model(torch.ones(50, 16))"
+    assert "kept (list" in finding["retainers"][0]
+
+
+@slow
+def test_a_limit_holds_after_the_last_step():
+    finding = only_finding(watch("late_peak", options=["--limit", "peak_bytes=1MiB"]))
+    assert finding["value"] > 4 * 2**20 and source_of(finding) == "torch.zeros(2**20).sum()"
+
+
+@slow
+def test_a_leak_under_a_sawtooth():
+    finding = only_finding(watch("generation", "leak"))
+    assert finding["per_step"] == pytest.approx(64, rel=0.3) and "torch.cat" in source_of(finding)
+
+
+def test_a_log_of_plain_data_is_a_note_with_its_line():
+    result = watch("log")
+    assert result["verdict"] == "pass", result["reason"] or result["findings"]
+    assert any("Python data grows by" in note and "jobs.py:" in note and "history" in note for note in result["notes"])
+
+
+@slow
+def test_strict_fails_that_log():
+    finding = only_finding(watch("log", options=["--strict"]))
+    assert finding["resource"] == "python" and source_of(finding).startswith("history.append(")
+
+
+def test_kept_losses_cost_their_graphs_at_the_line_that_keeps_them():
+    finding = only_finding(watch("kept_losses"))
+    assert finding["resource"] == "graph" and source_of(finding) == "losses.append(loss)"
+    assert 40 * 300 < finding["per_step"] < 40 * 1500  # two nodes for each layer

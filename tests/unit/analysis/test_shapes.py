@@ -1,0 +1,62 @@
+"""Late, periodic and quickening growth, and their healthy look-alikes, on series made by formula."""
+
+import random
+from itertools import chain
+
+import pytest
+
+from memleak.analysis.trend import assess
+
+MIB = 2**20
+
+
+def final(values, **options):
+    values = list(values)
+    return assess(range(len(values)), values, final=True, **options)
+
+
+@pytest.mark.parametrize("start", [500, 1100, 2200, 2500])
+def test_growth_that_starts_late(start):
+    trend = final(4096 * max(0, step - start) for step in range(3001))
+    assert (trend.state, trend.per_step) == ("growing", 4096)
+
+
+@pytest.mark.parametrize("start", [2700, 2900, 2980])
+def test_growth_in_the_last_steps_is_no_pass(start):
+    assert final(4096 * max(0, step - start) for step in range(3001)).state != "flat"
+
+
+@pytest.mark.parametrize("at", [500, 1500, 2200, 2800])
+def test_one_late_allocation_is_no_growth(at):
+    assert final(MIB * (step > at) for step in range(3001)).state == "flat"
+
+
+@pytest.mark.parametrize("epochs", [4, 5, 12])
+@pytest.mark.parametrize("period", [10, 75, 1000])
+def test_a_rise_in_each_epoch_has_its_period(period, epochs):
+    trend = final(MIB * (step // period) for step in range(epochs * period))
+    assert (trend.state, trend.period, trend.per_step) == ("growing", period, pytest.approx(MIB / period))
+
+
+def test_a_third_rise_may_come_after_the_last_step():
+    values = [MIB * (step // 100) for step in range(300)]
+    assert final(values, last_value=3 * MIB).period == 100
+    assert final(values, last_value=2 * MIB).state != "growing"
+
+
+def test_unlike_rises_at_like_intervals_are_not_convicted():
+    levels = [0, 64 * MIB, 72 * MIB, 73 * MIB]
+    assert final(levels[step // 100] for step in range(400)).state != "growing"
+
+
+def test_growth_that_speeds_up_has_its_latest_rate():
+    trend = final(2 * step**2 for step in range(1025))
+    assert trend.state == "growing" and not trend.is_slowing
+    assert (trend.per_step, trend.acceleration) == (pytest.approx(4096, rel=0.1), pytest.approx(4, rel=0.05))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_teeth_of_any_length_are_no_growth(seed):
+    rng = random.Random(seed)
+    lengths = [rng.randint(20, 400) for _ in range(rng.randint(3, 30))]
+    assert final(4096 * token for token in chain(*map(range, lengths))).state != "growing"
