@@ -37,7 +37,9 @@ def test_native_growth_is_called_native(results, name):
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])
 def test_a_preloaded_allocator_is_read_by_its_own_counters(name):
     library = ctypes.util.find_library(name) or pytest.skip(f"lib{name} is not installed")
-    results = measured("run", f"{FILE}:native", f"{FILE}:no_native_leak", env={"LD_PRELOAD": library}).by_function
+    results = measured(
+        "run", f"{FILE}:native", f"{FILE}:no_native_leak", env={"LD_PRELOAD": library}
+    ).by_function
     finding = only_finding(results["native"])
     assert finding["resource"] == "native" and finding["per_step"] == pytest.approx(2048, rel=0.05)
     assert results["no_native_leak"]["verdict"] == "pass"
@@ -46,7 +48,9 @@ def test_a_preloaded_allocator_is_read_by_its_own_counters(name):
 
 @pytest.mark.slow
 def test_compiled_code_is_blamed_on_its_caller(tmp_path):
-    outcome = measured("run", "--steps", 64, f"{FILE}:compiled", env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
+    outcome = measured(
+        "run", "--steps", 64, f"{FILE}:compiled", env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    )
     (site,) = only_finding(outcome.result)["sites"]
     assert site["source"] == "KEPT.append(double(torch.ones(3001)))" and str(tmp_path) not in str(site)
 

@@ -95,7 +95,9 @@ def test_the_freed_marker(pytester):
             KEPT.clear()
             KEPT.append(torch.zeros(3001))
     """)
-    done = pytester.runpytest_subprocess("--strict-markers", "--memleak-device=cpu", "--memleak-json=out.json")
+    done = pytester.runpytest_subprocess(
+        "--strict-markers", "--memleak-device=cpu", "--memleak-json=out.json"
+    )
     done.assert_outcomes(passed=3, failed=2)
     results = json.loads((pytester.path / "out.json").read_text())["results"]
     failed = {result["name"].rpartition("::")[2]: result for result in results if result["findings"]}

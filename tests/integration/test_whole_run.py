@@ -74,7 +74,10 @@ def test_a_leak_under_a_sawtooth():
 def test_a_log_of_plain_data_is_a_note_with_its_line():
     result = watch("log")
     assert result["verdict"] == "pass", result["reason"] or result["findings"]
-    assert any("Python data grows by" in note and "jobs.py:" in note and "history" in note for note in result["notes"])
+    assert any(
+        "Python data grows by" in note and "jobs.py:" in note and "history" in note
+        for note in result["notes"]
+    )
 
 
 @slow
