@@ -18,6 +18,7 @@ PATIENCE = 1024
 # For noisy series, and for native caches: oneDNN alone keeps 1,024 kernels, one for each shape it meets.
 LONG_PATIENCE = 4096
 SLOWING_PATIENCE = 8192
+_LONGEST_TRACED_PERIOD = 64
 FRAGMENTATION_HINT = "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer shapes."
 _Key = tuple[str, str]  # the name and the device of a series
 
@@ -102,6 +103,11 @@ class Suspect:
     @property
     def is_growing(self) -> bool:
         return self.trend.state == "growing"
+
+    @property
+    def is_seldom(self) -> bool:
+        """Whether a heap rises at intervals that are longer than a window of tracing."""
+        return self.name in HEAPS and (self.trend.period or 0) > _LONGEST_TRACED_PERIOD
 
     @property
     def is_rate_rough(self) -> bool:

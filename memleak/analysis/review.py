@@ -61,7 +61,7 @@ class Reviewer:
             self._review(recording)
             if may_diagnose:
                 self._choose_traced()
-                due = [suspect for suspect in self.suspects if self._is_due(recording, suspect)]
+                due = list({one.key: one for one in self.suspects if self._is_due(recording, one)}.values())
         if not (stop or due or recording.plan.is_script):
             stop = self._reason_to_stop(recording, may_settle)
         return replace(self._instruction(recording, 0 if due else self._wait(recording), due), stop=stop)
@@ -110,6 +110,10 @@ class Reviewer:
     def _is_due(self, recording: Recording, suspect: Suspect) -> bool:
         status, since = recording.status, self._growing_since.get(suspect.key)
         last, is_tensor = status.examined_at.get(suspect.key, 0), suspect.name == "tensor"
+        if suspect.is_seldom and (status.may_end or suspect.is_growing):
+            is_named = suspect.key in status.evidence and status.evidence[suspect.key].is_named
+            has_time = not last or status.own_seconds <= _OWN_SHARE * status.seconds
+            return not is_named and has_time and self._reviewed_at - last > suspect.trend.gap
         if since is None or not (suspect.is_growing or suspect.device in self._traced):
             return False
         if is_tensor:
@@ -186,7 +190,8 @@ class Reviewer:
             self._choose_traced()
             # Heap diagnoses are slow, so one that is recent enough is not made again.
             recent = [key for key, step in status.examined_at.items() if step >= recording.steps / 4]
-            due = [s for s in self.suspects if s.is_growing and (s.name == "tensor" or s.key not in recent)]
+            growing = (suspect for suspect in self.suspects if suspect.is_growing)
+            due = [one for one in growing if one.name == "tensor" or one.is_seldom or one.key not in recent]
         self._has_concluded = True
         has_own_peers = plan.is_script and plan.rank is not None  # which would not take the same steps
         is_late = status.seconds > seconds_allowed(plan)

@@ -28,6 +28,7 @@ _RISES = 5
 # With this many rises in its second half, growth is steady enough to overlook one outlier.
 _DENSE = 16
 _NOISE_BLOCKS = 16
+_LONGEST_TOOTH = 5  # times the highest before it
 _TOO_SELDOM = "rises at regular intervals, but too seldom to be sure"
 
 
@@ -90,7 +91,9 @@ class _Floor:
         excess = [value - allowance * step for step, value in zip(steps, values, strict=True)]
         self.levels = list(accumulate(reversed(excess), min))[::-1]
         self._minima = self._block_minima()
-        self.noise = self._noise()
+        self._falls = [(a - b, i) for i, (a, b) in enumerate(pairwise(values), start=1) if b < a]
+        self._saw = self._saw_teeth()
+        self.noise = max(self._noise(), self._unevenness())
         self.threshold = self.slack + 2 * self.noise
         self.is_mid_tooth = False
         self.teeth = self.last_trough = 0  # how often it has dropped by much, and at which step last
@@ -110,23 +113,47 @@ class _Floor:
         falls = sorted((self.values[a] - self.values[b] for a, b in pairwise(self._minima)), reverse=True)
         return max(0, falls[1]) if len(falls) > 1 else 0
 
+    def _saw_teeth(self) -> list[tuple[float, int]]:
+        """Return the falls of a series that climbs on most steps and seldom drops, as a KV cache does."""
+        least = max(max(self._falls, default=(0, 0))[0] / 20, self.slack)
+        teeth = [fall for fall in self._falls if fall[0] >= least]
+        climbs = sum(b > a for a, b in pairwise(self.values))
+        return teeth if 2 <= len(teeth) <= climbs / _DENSE and climbs > len(self.values) / 2 else []
+
+    def _unevenness(self) -> float:
+        """Where the last result outlives its call, the troughs differ as much as the teeth do."""
+        troughs, heights = [self.values[i] for _, i in self._saw], [size for size, _ in self._saw]
+        if not troughs or (len(troughs) >= _RISES and troughs == sorted(troughs)):
+            return 0
+        return min(max(troughs) - min(troughs), max(heights) - min(heights))
+
+    def _climbs_as_before(self) -> bool:
+        """Say whether the climb since the last drop of a saw is as steep as the one before that drop."""
+        (_, before), (_, trough), last = *self._saw[-2:], len(self.values) - 1
+        spans = [(a, b) for a, b in ((before, trough - 1), (trough, last)) if self.steps[b] > self.steps[a]]
+        paces = [(self.values[b] - self.values[a]) / (self.steps[b] - self.steps[a]) for a, b in spans]
+        is_tooth = self.values[last] - self.values[trough] <= _LONGEST_TOOTH * max(self._saw)[0]
+        return is_tooth and len(paces) == 2 and max(paces) <= 1.1 * min(paces)
+
     def _trusted_end(self) -> int:
         """The newest samples have had no time to fall back, so the floor is trusted only up to here."""
-        values, last = self.values, len(self.values) - 1
+        values, falls, last = self.values, self._falls, len(self.values) - 1
         tail = self._index(self.length * 7 / 8)
-        falls = [(values[i - 1] - values[i], i) for i in range(1, last + 1) if values[i] < values[i - 1]]
         largest = max(falls, default=(0, 0))[0]
         if largest <= self.slack:
             return last
         drops = [pair for pair in falls if pair[0] >= largest / 2]
         self.teeth, (fall, trough) = len(drops), drops[-1]
         self.last_trough = self.steps[trough]
+        if self._saw and self._saw[-1][1] < tail and self._climbs_as_before():
+            self.is_mid_tooth = True
+            return self._saw[-1][1]
         if trough < tail:
             # A climb that an earlier one matches in height and pace is one more tooth of a saw.
             climb = values[last] - values[trough]
             pace = climb / (self.length - self.steps[trough])
             # After two teeth or more, it may also be a longer one, as when prompts ask for more tokens.
-            leeway = 5 if sum(size >= largest / 10 for size, _ in falls) > 1 else 1.1
+            leeway = _LONGEST_TOOTH if sum(size >= largest / 10 for size, _ in falls) > 1 else 1.1
             is_alike = climb <= 1.1 * largest or self._climbed_alike(trough, fall, pace)
             if climb <= leeway * largest and is_alike and fall <= 2 * pace * self.steps[trough]:
                 self.is_mid_tooth = True
@@ -303,6 +330,7 @@ class _Floor:
         if final:
             has_stopped = quiet >= MIN_STEPS and quiet > 2.5 * self._recent_gap(rises)
             was_one_off = quiet >= MIN_ADAPTIVE_STEPS and len(recent) == 1 and not self._doubles(rises)
+            was_one_off |= is_count and len(rises) == 1 and quiet >= MIN_STEPS  # a pool that starts late
             if not recent or has_stopped or was_one_off:
                 return ""
         return f"was still rising at step {last:,}"

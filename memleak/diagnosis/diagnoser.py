@@ -10,6 +10,7 @@ from memleak.analysis.growth import Suspect
 from memleak.analysis.review import seconds_allowed
 from memleak.diagnosis.host_growth import investigate_host
 from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation
+from memleak.diagnosis.seldom_growth import SeldomGrowth
 from memleak.diagnosis.sites import Places
 from memleak.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
 from memleak.diagnosis.walk import Walk
@@ -31,6 +32,7 @@ class Diagnoser:
         self.workload: object = None
         self._sampler, self._status, self._plan, self._ignore = sampler, status, plan, plan.settings.ignore
         self._trackers: dict[str, SiteTracker] = {}
+        self._seldom = SeldomGrowth()
         self._queue: deque[Suspect] = deque()
         self._current: tuple[Suspect, Investigation] | None = None
 
@@ -106,6 +108,8 @@ class Diagnoser:
         places = Places(self._ignore)
         if can_step and suspect.name == "collected":
             return investigate_cycle(sampler.usage[suspect.device].probe, places, gap, sampler.collect)
+        if suspect.is_seldom:
+            return self._seldom.investigate(suspect, sampler.step, self.workload)
         if can_step and suspect.name in _HOST_SERIES:
             readers = sampler.host.readers | sampler.host.heaps
             read = readers.get("native" if suspect.name == "python" else suspect.name) or readers["python"]
@@ -132,6 +136,8 @@ class Diagnoser:
         # A workload that has ended has let go of its names.
         if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):
             kept = {name: getattr(earlier, name) for name in _ABOUT_HOLDERS}
+            if evidence.retainers:  # it has outlived the calls that held it
+                kept |= {"local_depth": 0, "is_library_local": False}
             evidence = replace(evidence, **kept)
         evidence.kept_at = evidence.kept_at or (earlier.kept_at if earlier else None)
         if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:

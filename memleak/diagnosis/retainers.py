@@ -11,7 +11,15 @@ import torch
 from memleak.devices.tensors import is_node_type, is_tensor, storages_of, tensor_links
 from memleak.diagnosis.hints import CALLBACK, CPP_ONLY, HANDLES, NODE_HOOK, hint_for, hint_for_loop
 from memleak.diagnosis.paths import Path, PathWriter, chain_length, length_of, type_name
-from memleak.diagnosis.walk import LocalName, Visit, Walk, find_roots, is_opaque_type, referents
+from memleak.diagnosis.walk import (
+    LocalName,
+    Visit,
+    Walk,
+    find_roots,
+    is_opaque_type,
+    referents,
+    unfinished_collections,
+)
 from memleak.model.stacks import Block, is_user_file
 from memleak.probes.collector import Collector
 from memleak.recording.records import Evidence
@@ -52,7 +60,8 @@ def add_retainers(evidence: Evidence, blocks: Sequence[Block], workload: object,
     handles = None
     if search(users, False) > 0.1:
         handles = _pile_of_handles(walk)
-        search(libraries, True)
+        if search(libraries, True) > 0.1 and walk.is_complete:
+            search(unfinished_collections(Collector.recent_objects(), walk), False)
 
     writer, sizes, examples = PathWriter(), Counter[str](), dict[str, Path]()
     roots: dict[str, str] = {}

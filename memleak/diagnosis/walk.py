@@ -143,11 +143,10 @@ def _own_roots(workload: object) -> list[Root]:
 def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
     """Return the user's names and the libraries' names: closure variables, locals and globals."""
     users, libraries = _own_roots(workload), list[Root]()
-    for thread, innermost in sys._current_frames().items():
-        frames, is_own = (
-            [frame for frame, _ in traceback.walk_stack(innermost)],
-            thread == threading.get_ident(),
-        )
+    # A frame that refers to itself is garbage, and would keep all that the callers have walked to.
+    for thread, innermost in (sys._current_frames() | {threading.get_ident(): sys._getframe(1)}).items():
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+        is_own = thread == threading.get_ident()
         for depth, frame in enumerate(reversed(frames), start=1):
             code, where = frame.f_code, "" if is_own else " on another thread"
             for name, value in () if is_harness_file(code.co_filename) else locals_of(frame):
@@ -220,3 +219,23 @@ class Walk:
             for target in targets:
                 if type(target) not in LEAVES and id(target) not in visits:
                     reach(target, visit)
+
+
+def unfinished_collections(objects: list[Any], walk: Walk) -> list[Root]:
+    """Return what a comprehension is filling. It lies on a frame's stack, which the collector cannot see."""
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(None)][::-1]
+    is_call = (code.co_name == "<module>" or not code.co_name.startswith("<") for code in codes)
+    depths = [d for d, is_one in enumerate(is_call, 1) if is_one and is_user_file(codes[d - 1].co_filename)]
+    if not depths:
+        return []
+    nameless = {
+        id(thing): thing
+        for thing in objects
+        if type(thing) in (list, dict) and len(thing) > 4 and id(thing) not in walk.visits
+    }
+    for owner in objects:
+        for target in gc.get_referents(owner):
+            nameless.pop(id(target), None)
+    name = LocalName(f"{codes[depths[-1] - 1].co_name}(): an unfinished comprehension")
+    name.depth = depths[-1]
+    return [(name, thing) for thing in nameless.values()]

@@ -163,6 +163,11 @@ class Capture:
         self._cells[_IS_FINISHED] = True
         self._ring()
 
+    def close(self) -> None:
+        """Release the file, for a process that goes on. Its mapping goes with the last column."""
+        if self.path:
+            self._file.close()
+
     def ask(self, kind: type[T]) -> T | None:
         """Publish, and wait for the supervisor's answer. Return None if none comes."""
         self.publish()

@@ -61,6 +61,7 @@ class Evaluations:
             session.close()
             session.capture.beat(0)
             session.capture.finish()
+            session.capture.close()
 
     def finish(self, stop: Stop, error: BaseException | None) -> None:
         if session := self._session:

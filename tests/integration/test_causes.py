@@ -47,12 +47,12 @@ def test_a_preloaded_allocator_is_read_by_its_own_counters(name):
 
 
 @pytest.mark.slow
-def test_compiled_code_is_blamed_on_its_caller(tmp_path):
+def test_compiled_code_is_blamed_on_its_source_and_not_on_what_was_generated(tmp_path):
     outcome = measured(
         "run", "--steps", 64, f"{FILE}:compiled", env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     )
     (site,) = only_finding(outcome.result)["sites"]
-    assert site["source"] == "KEPT.append(double(torch.ones(3001)))" and str(tmp_path) not in str(site)
+    assert "lambda tensor: tensor * 2" in site["source"] and str(tmp_path) not in str(site)
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_a_cell_has_a_peak_and_names_what_it_left(run):
     cell = run("""
         %%memleak --device cpu result
         kept = [torch.zeros(1024) for _ in range(5)]
-        total = torch.ones(2**20).sum()
+        total = torch.ones(2**20)[0].clone()
         torch.zeros(2**18)
     """)
     result = result_of(run)

@@ -72,7 +72,8 @@ def test_markers_and_the_fixture(pytester, mode):
     assert results["test_fixture #2"]["metrics"]["peak_bytes"] == 40
     prefix = "test_marked.py::test_peak[passes]::memleak_"
     assert (done.properties[f"{prefix}peak_bytes"], done.properties[f"{prefix}verdict"]) == ("4000", "pass")
-    assert all(case.find("properties") is None for case in cases.values())  # which xunit2 forbids
+    on_cases = {one.get("name") for case in cases.values() for one in case.iter("property")}
+    assert on_cases == {"note"}  # the suite's own; xunit2 forbids them
     done.stdout.fnmatch_lines(["*= memleak =*", "FAIL *test_leak_fails*"])
     assert "test_leak_fails" in (pytester.path / "out.html").read_text()
 

@@ -29,7 +29,7 @@ def test_a_limit_makes_it_a_finding_with_its_line_and_holder(results):
     finding = only_finding(results["scratch"])
     assert finding["value"] == finding["sites"][0]["bytes"] == 12004
     assert finding["sites"][0]["source"].startswith('SCRATCH["last"] =')
-    assert finding["retainers"][0].startswith("SCRATCH")
+    assert finding["retainers"][0].startswith("staying.SCRATCH")
 
 
 def test_a_cache_with_no_bound_is_noted_though_its_keys_were_few(results):
@@ -105,4 +105,4 @@ def test_the_freed_marker(pytester):
     for finding in map(only_finding, failed.values()):
         assert (finding["metric"], finding["value"]) == ("retained_bytes", 12004)
         assert finding["sites"][0]["source"] == "KEPT.append(torch.zeros(3001))"
-        assert finding["retainers"][0].startswith("KEPT")
+        assert ".KEPT (list" in finding["retainers"][0]

@@ -197,7 +197,7 @@ def test_a_gate_keeps_emulated_and_real_figures_apart_unless_asked(tmp_path):
     baseline = json.loads(path.read_text())
     ((kind, entry),) = baseline["workloads"]["job.py:healthy"].items()
     assert (baseline["schema"], kind, entry["emulated"], entry["gpu"]) == (
-        2,
+        3,
         "cuda (emulated h100)",
         True,
         "h100",
@@ -280,7 +280,7 @@ def test_pytest_starts_the_configured_card_before_a_conftest_imports_torch(tmp_p
     (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
     assert (result["device"], result["gpu"], result["values"]) == ("cuda:0", "a10g", "exact")
     assert "cuda (emulated a10g)" in (tmp_path / "b.json").read_text()
-    assert 'name="memleak_gpu" value="a10g"' in (tmp_path / "j.xml").read_text()
+    assert '::memleak_gpu" value="a10g"' in (tmp_path / "j.xml").read_text()
 
 
 def test_the_api_refuses_to_go_without_the_configured_card(tmp_path, monkeypatch):

@@ -60,3 +60,25 @@ def test_teeth_of_any_length_are_no_growth(seed):
     rng = random.Random(seed)
     lengths = [rng.randint(20, 400) for _ in range(rng.randint(3, 30))]
     assert final(4096 * token for token in chain(*map(range, lengths))).state != "growing"
+
+
+def calls_that_keep(seed, kept):
+    """Each call builds a cache token by token. `kept` gives what stays, from the lengths so far."""
+    rng = random.Random(seed)
+    lengths = [rng.randint(20, 400) for _ in range(rng.randint(8, 30))]
+    return (64 * (kept(lengths[:call]) + t) for call, length in enumerate(lengths) for t in range(length))
+
+
+def test_the_last_calls_result_is_no_growth():
+    states = [final(calls_that_keep(seed, lambda lengths: sum(lengths[-1:]))).state for seed in range(100)]
+    assert "growing" not in states
+
+
+def test_all_of_their_results_are():
+    states = [final(calls_that_keep(seed, sum)).state for seed in range(100)]
+    assert states.count("growing") >= 90
+
+
+def test_threads_that_start_once_in_a_short_job_are_no_doubt():
+    assert final((4 * (step > 68) for step in range(135)), is_count=True).state == "flat"
+    assert final((4 * (step > 120) for step in range(135)), is_count=True).state == "doubt"

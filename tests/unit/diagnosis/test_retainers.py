@@ -1,0 +1,25 @@
+import gc
+import weakref
+
+import torch
+
+from memleak.diagnosis.retainers import add_retainers
+from memleak.model.stacks import Block
+from memleak.probes.collector import collector_paused
+from memleak.recording.records import Evidence
+
+
+def retainers_of(addresses):
+    evidence = Evidence()
+    add_retainers(evidence, [Block(address, 4, ()) for address in addresses], None, count_grows=True)
+    return evidence.retainers
+
+
+def test_a_search_keeps_nothing_alive():
+    gc.collect()
+    with collector_paused():
+        kept = [torch.zeros(1)]
+        tensor = weakref.ref(kept[0])
+        assert "kept (list" in retainers_of([kept[0].data_ptr()])[0]
+        del kept
+        assert tensor() is None
