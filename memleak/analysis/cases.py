@@ -19,6 +19,8 @@ from memleak.settings import Settings
 
 # Batches on their way to the parent move every counter of a helper, and its small leaks harm nobody.
 _HELPER_BYTES = 1024**2
+# torch keeps about 1 KiB for each NCCL collective until its watchdog wakes, ten times a second.
+_NCCL_BACKLOG_BYTES = 256 * 1024
 _MOST_NODE_BYTES = 4096  # an autograd node takes some 500 to 1,500
 
 
@@ -119,9 +121,17 @@ def cases_of(recording: Recording, suspects: Sequence[Suspect]) -> list[Case]:
     return cases
 
 
+def slacks_of(recording: Recording) -> dict[str, float]:
+    """Return the totals that are no leak in this process, where they differ from the rules'."""
+    uses_nccl = recording.plan.rank is not None and (recording.status.facts.device or "").startswith("cuda")
+    return {"native": _NCCL_BACKLOG_BYTES} if uses_nccl else {}
+
+
 def current_suspects(recording: Recording) -> list[Suspect]:
     """Return what grows or may grow in a run that goes on."""
-    suspects, _ = find_suspects(recording.series, recording.plan.settings, final=False)
+    suspects, _ = find_suspects(
+        recording.series, recording.plan.settings, final=False, slacks=slacks_of(recording)
+    )
     return _that_matter(recording, suspects, share=0.25)  # so that a review comes before it matters
 
 
@@ -130,14 +140,16 @@ def final_suspects(recording: Recording) -> tuple[list[Suspect], list[str]]:
     status, settings, series = recording.status, recording.plan.settings, recording.series
     if status.stop is Stop.SETTLED:  # the steps after that review belong to the diagnosis
         reviewed = [_until(one, status.reviewed_at) for one in series]
-        suspects, notes = find_suspects(reviewed, settings, final=False)
+        suspects, notes = find_suspects(reviewed, settings, final=False, slacks=slacks_of(recording))
         return _that_matter(recording, suspects, share=1), notes
     if recording.steps < LEAST_STEPS:
         if not (status.stop is Stop.DANGER or (status.failure and status.failure.is_out_of_memory)):
             return [], []
         # So little was measured that the warm-up has to count.
         series = [replace(one, steps=[x + settings.warmup for x in one.steps]) for one in series]
-    suspects, notes = find_suspects(series, settings, final=True, last_bytes=status.last_bytes)
+    suspects, notes = find_suspects(
+        series, settings, final=True, last_bytes=status.last_bytes, slacks=slacks_of(recording)
+    )
     return _that_matter(recording, suspects, share=1), notes
 
 

@@ -135,11 +135,19 @@ def describe_rate(resource: str, per_step: float) -> str:
 
 
 def find_suspects(
-    all_series: Sequence[Series], settings: Settings, *, final: bool, last_bytes: Mapping[str, int] = {}
+    all_series: Sequence[Series],
+    settings: Settings,
+    *,
+    final: bool,
+    last_bytes: Mapping[str, int] = {},
+    slacks: Mapping[str, float] = {},
 ) -> tuple[list[Suspect], list[str]]:
-    """Return what grows or may grow, and notes on the growth that is not held against the workload."""
+    """Return what grows or may grow, and notes on the growth that is not held against the workload.
+
+    `slacks` replaces the slack of the rules with those names.
+    """
     series = {(one.name, one.device): _measured_part(one) for one in all_series}
-    everything = [_suspect(series, key, 0, final, last_bytes) for key in series if key[0] in RULES]
+    everything = [_suspect(series, key, 0, final, last_bytes, slacks) for key in series if key[0] in RULES]
     growing = [suspect for suspect in everything if suspect.is_growing]
     suspects, notes = list[Suspect](), list[str]()
     for suspect in everything:
@@ -152,7 +160,7 @@ def find_suspects(
                 notes.append(f"{suspect.subject} also grows, by {rate}, most likely from the same cause.")
             continue
         if tolerated := suspect.tolerated_rate(settings.tolerate):
-            judged = _suspect(series, (suspect.name, suspect.device), tolerated, final, last_bytes)
+            judged = _suspect(series, (suspect.name, suspect.device), tolerated, final, last_bytes, slacks)
             if judged.trend.state == "flat":
                 notes.append(f"{suspect.subject} grows by {rate}, which is tolerated.")
                 continue
@@ -181,16 +189,15 @@ def _late_gain(series: Series) -> float:
     return sum(gains) - max(gains, default=0)
 
 
-def smallest_rates(all_series: Sequence[Series]) -> dict[str, float]:
+def smallest_rates(all_series: Sequence[Series], slacks: Mapping[str, float]) -> dict[str, float]:
     """Return by resource about the least growth per step that these samples would have shown."""
     rates: dict[str, float] = {}
     for one in (_measured_part(one) for one in all_series if one.name in ("tensor", *HEAPS)):
         rule = RULES[one.name]
         if one.steps and one.steps[-1]:
-            noise = assess(
-                one.steps, one.values, allowance=rule.allowance, slack=rule.slack, final=True
-            ).noise
-            hidden = max(rule.slack + 2 * noise, _late_gain(one) if one.name in HEAPS else 2)
+            slack = slacks.get(one.name, rule.slack)
+            noise = assess(one.steps, one.values, allowance=rule.allowance, slack=slack, final=True).noise
+            hidden = max(slack + 2 * noise, _late_gain(one) if one.name in HEAPS else 2)
             rate = float(f"{rule.allowance + 2 * hidden / one.steps[-1]:.2g}")
             rates[one.name] = max(rates.get(one.name, 0), rate)
     return rates
@@ -202,10 +209,19 @@ def _measured_part(series: Series) -> Series:
 
 
 def _suspect(
-    series: Mapping[_Key, Series], key: _Key, tolerated: float, final: bool, last_bytes: Mapping[str, int]
+    series: Mapping[_Key, Series],
+    key: _Key,
+    tolerated: float,
+    final: bool,
+    last_bytes: Mapping[str, int],
+    slacks: Mapping[str, float],
 ) -> Suspect:
     one, rule = series[key], RULES[key[0]]
-    allowance, slack, is_count = max(rule.allowance, tolerated), rule.slack, one.unit == "count"
+    allowance, slack, is_count = (
+        max(rule.allowance, tolerated),
+        slacks.get(one.name, rule.slack),
+        one.unit == "count",
+    )
     if one.name == "copied":
         return Suspect(*key, assess_total(one.steps, one.values, allowance=allowance, slack=slack))
     last = last_bytes.get(one.device) if one.name == "tensor" else None

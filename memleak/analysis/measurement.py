@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from memleak.analysis.cases import Case, cases_of, final_suspects
+from memleak.analysis.cases import Case, cases_of, final_suspects, slacks_of
 from memleak.analysis.findings import finding_of
 from memleak.analysis.growth import FRAGMENTATION_HINT, PATIENCE, RULES, describe_rate, smallest_rates
 from memleak.analysis.limits import limit_findings
@@ -46,7 +46,8 @@ def examine(recording: Recording) -> Examined:
     add_what_stays(draft, recording, {suspect.key for suspect in suspects})
 
     is_cut_short = status.stop is Stop.TIME
-    coverage = Coverage(steps, round(status.seconds, 2), 1, smallest_rates(recording.series), is_cut_short)
+    rates = smallest_rates(recording.series, slacks_of(recording))
+    coverage = Coverage(steps, round(status.seconds, 2), 1, rates, is_cut_short)
     draft = replace(draft, coverage=coverage, holders=status.holders)
     is_slow = settings.steps is None and (is_cut_short or status.seconds > _SLOW_SECONDS)
     least = LEAST_STEPS if is_slow else MIN_STEPS
