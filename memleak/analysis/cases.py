@@ -113,8 +113,8 @@ def cases_of(recording: Recording, suspects: Sequence[Suspect]) -> list[Case]:
     for suspect in suspects:
         is_memory = suspect.rule.resource in ("tensor", "python", "native")
         room = status.room.get(suspect.device) if is_memory else None
-        if room is not None and status.stop is None:  # it was last read at a review
-            room = max(0, round(room - suspect.trend.per_step * (recording.steps - status.reviewed_at)))
+        if room is not None and status.stop is None:
+            room = max(0, round(room - suspect.trend.per_step * (recording.steps - status.room_step)))
         steps = status.examined_at.get(suspect.key, 0) + recording.plan.settings.warmup
         evidence = status.evidence.get(suspect.key, Evidence())
         cases.append(Case(suspect, evidence, room, steps, status, recording.plan.settings))

@@ -114,6 +114,7 @@ class Status:
     counts_calls: bool = False  # its steps are forward calls, which a library may make in a loop of its own
     reviewed_at: int = 0
     room: dict[str, int] = field(default_factory=dict)  # free bytes by device, and "host"
+    room_step: int = 0  # at which that was read
     danger: str | None = None
     has_grown_plenty: bool = False
     is_diagnosing: bool = False

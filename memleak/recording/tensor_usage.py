@@ -32,6 +32,11 @@ class TensorUsage:
         """Whether the workload allocated on this device. What the process did before does not count."""
         return self._is_late or self.meter.saw_use()
 
+    @property
+    def headroom_needed(self) -> int:
+        """How far the peak lies above what is alive now."""
+        return max(0, self.gauges[_PEAK] - (Meter(self.probe, reset_peak=False).start.live - self._zero))
+
     def note_peak(self, step: int) -> tuple[int, int]:
         """Take up the peak since the last reading, and return the live bytes and blocks."""
         meter, gauges = self.meter, self.gauges

@@ -34,6 +34,9 @@ def facts_of(name: str, sampler: Sampler, device: str) -> tuple[Result, list[str
 
 
 def room_of(sampler: Sampler) -> dict[str, int]:
-    """Return the free bytes on the host and on each device."""
-    room = {device: usage.probe.free_bytes() for device, usage in sampler.usage.items()}
-    return {device: size for device, size in room.items() if size is not None} | {"host": available_bytes()}
+    """Return the bytes that growth may still take on the host, and on each device beside a step's own."""
+    room = {"host": available_bytes()}
+    for device, usage in sampler.usage.items():
+        if (free := usage.probe.free_bytes()) is not None:
+            room[device] = max(0, free - usage.headroom_needed)
+    return room

@@ -196,7 +196,7 @@ class Session(contextlib.ExitStack):
         if self.plan.settings.device == "auto" and (device == "cpu" or registry.probe_for(device).is_gpu):
             device = self.sampler.busiest_device()
         self._facts, status.doubts = facts_of(self.plan.name, self.sampler, device)
-        status.room = room_of(self.sampler)
+        status.room, status.room_step = room_of(self.sampler), self.sampler.step
         self._show_facts()
 
     def _explain(self, out_of_memory: BaseException | None = None) -> None:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import WORKLOADS, memleak, needs_emulator, only_finding, run, write
+from support import WORKLOADS, measured, memleak, needs_emulator, only_finding, run, write
 
 from memleak import UsageError
 from memleak.devices.cards import CARDS, parse_card
@@ -291,3 +291,22 @@ def test_the_api_refuses_to_go_without_the_configured_card(tmp_path, monkeypatch
     with pytest.raises(UsageError, match="memleak emulate --gpu a10g"):
         api.check(lambda: torch.ones(1))
     assert api.check(lambda: torch.ones(1), device="cpu", steps=32).emulated is False
+
+
+@pytest.mark.slow
+def test_the_card_is_full_when_the_warning_said(tmp_path):
+    script = """
+        import torch, memleak
+
+        kept = []
+        while True:
+            torch.empty(2**30, dtype=torch.uint8, device="cuda")
+            kept.append(torch.empty(2**25, dtype=torch.uint8, device="cuda"))
+            memleak.step()
+    """
+    write(tmp_path / "job.py", script)
+    early, whole = (
+        measured("watch", "--gpu", "t4:4GiB", *steps, "job.py", cwd=tmp_path).result
+        for steps in (["--steps", 32], [])
+    )
+    assert 32 + early["findings"][0]["steps_until_full"] == pytest.approx(whole["steps"], abs=3)
