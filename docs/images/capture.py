@@ -1,7 +1,9 @@
 """Remake terminal.png and report.png from a saved result. Needs Chromium on PATH.
 
-memleak run lora-transposed-linear --json result.json
-python docs/images/capture.py result.json
+cd examples
+memleak watch --gpu t4 --json leak.json train.py
+memleak watch --gpu t4 --breakdown --json peak.json train.py
+python ../docs/images/capture.py leak.json --page-result peak.json
 """
 
 import argparse
@@ -63,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("result", type=Path, help="a file written by --json")
     parser.add_argument("--page-result", type=Path, help="another result, for report.png alone")
-    parser.add_argument("--page-height", type=int, default=1100, help="pixels of the page to show")
+    parser.add_argument("--page-height", type=int, default=1390, help="pixels of the page to show")
     parser.add_argument("--out", type=Path, default=HERE, help="the folder for the pictures")
     options = parser.parse_args()
     if not BROWSER["CHROMIUM"]:

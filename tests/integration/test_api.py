@@ -136,6 +136,7 @@ def test_scenario_validates_at_once(arguments):
         memleak.scenario(**arguments)
 
 
+@pytest.mark.slow
 def test_memleak_finds_no_leak_in_itself(tmp_path):
     write(
         tmp_path / "own.py",

@@ -34,6 +34,7 @@ def test_native_growth_is_called_native(results, name):
     assert finding["per_step"] == pytest.approx(2048, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])
 def test_a_preloaded_allocator_is_read_by_its_own_counters(name):
     library = ctypes.util.find_library(name) or pytest.skip(f"lib{name} is not installed")

@@ -29,6 +29,7 @@ def test_run_follows_them_too():
     assert_is_the_datasets_cache(measured("run", f"{SCRIPT}:scenario").result)
 
 
+@pytest.mark.slow
 def test_workers_that_restart_each_epoch_are_no_leak():
     result = watch("restarted")
     assert result["verdict"] == "pass", result["reason"] or result["findings"]

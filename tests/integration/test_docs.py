@@ -49,14 +49,17 @@ def run_console(text, folder):
 
 
 def pages_with_examples():
-    marks = {"tutorial.md": [pytest.mark.slow], "emulator.md": [needs_emulator]}
-    marks["fit.md"] = [needs_emulator, pytest.mark.slow]
+    marks = {name: [pytest.mark.slow] for name in ("tutorial.md", "peaks.md", "staying.md")}
+    marks |= {name: [needs_emulator, pytest.mark.slow] for name in ("README.md", "fit.md", "ranks.md")}
+    marks["emulator.md"] = [needs_emulator]
     pages = (page for page in PAGES if "```console" in page.read_text())
     return [pytest.param(page, id=page.name, marks=marks.get(page.name, [])) for page in pages]
 
 
 @pytest.mark.parametrize("page", pages_with_examples())
 def test_the_examples_give_the_output_that_is_shown(page, tmp_path):
+    if page.name == "README.md":
+        shutil.copy(ROOT / "examples" / "train.py", tmp_path)
     for language, text in blocks_of(page):
         if name := file_name(text):
             write(tmp_path / name, text)
@@ -80,6 +83,7 @@ def test_the_github_job_passes_actionlint(ci_project):
     assert (done.code, done.out + done.err) == (0, "")
 
 
+@pytest.mark.slow
 def test_the_bisect_recipe_finds_the_commit(ci_project):
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]

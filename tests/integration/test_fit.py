@@ -37,6 +37,7 @@ def test_the_answer_under_a_limit_is_that_of_the_arithmetic(tmp_path):
     assert page.read_text().count('class="bar"') >= result["metrics"]["fit_runs"]
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_on_each_card_the_answer_runs_and_the_next_value_runs_out_of_memory():
     """The blocks of this model fall differently from one size to the next, so no curve finds its edge."""
