@@ -72,7 +72,7 @@ bench-bugs: $(READY)  ## Score memleak and other leak detectors on real bugs in 
 	CONSTRAINTS=$(CPU_CONSTRAINTS) $(BIN)/python benchmarks/bugs/score.py $(ARGS)
 
 upstream: $(READY)  ## Reproduce the faults in the released libraries
-	CONSTRAINTS=$(CPU_CONSTRAINTS) $(BIN)/python upstream/reproduce.py
+	$(BIN)/python upstream/reproduce.py $(ARGS)
 
 matrix: $(addprefix matrix-,$(subst :,-,$(MATRIX)))  ## Test the oldest and newest Python and torch
 

@@ -50,6 +50,8 @@ class Settings:
     gpu: str | None = None  # the card to emulate
     gpus: int | None = None  # None gives each rank a card
     values: str = "auto"
+    world_size: int | None = None  # emulates one rank of so many
+    rank: int | None = None
     compare_emulated: bool = False
     breakdown: bool = False
 
@@ -142,8 +144,8 @@ def _tolerance(value: Any) -> Tolerance:
 _switch = _only(lambda value: isinstance(value, bool), "neither true nor false")
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
-    **dict.fromkeys(("steps", "threads", "ranks"), _whole_number(1)),
-    **dict.fromkeys(("warmup", "seed"), _whole_number(0)),
+    **dict.fromkeys(("steps", "threads", "ranks", "world_size"), _whole_number(1)),
+    **dict.fromkeys(("warmup", "seed", "rank"), _whole_number(0)),
     **dict.fromkeys(("max_time", "timeout"), lambda value: float(_seconds(value))),
     "limits": lambda value: _table(value, parse_size),
     "tolerate": _rates,

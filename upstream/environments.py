@@ -1,23 +1,25 @@
 """Install the released libraries under .envs/, and run memleak there.
 
-One virtual environment has torch, memleak and today's releases. Each older DeepSpeed has a folder of its
-own that goes ahead of it on the import path, so torch is installed once and not five times.
+One virtual environment has memleak and today's releases, and sees the torch of the Python that runs this.
+Each older DeepSpeed has a folder of its own that goes ahead of it on the import path.
 """
 
 import json
 import os
-import re
 import shutil
+import site
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVS = ROOT / ".envs"
 REPORTS = ROOT / "reports" / "upstream"
 PYTHON = ENVS / "today" / "bin" / "python"
-CONSTRAINTS = ROOT / os.environ.get("CONSTRAINTS", "constraints.txt")
+# Named outright, so that no library's range makes pip look at another build.
+TORCH = f"torch=={metadata.version('torch')}"
 
 TODAY = [
     "accelerate==1.16.0",
@@ -25,6 +27,7 @@ TODAY = [
     "deepspeed==0.20.3",
     "lightning==2.6.6",
     "peft==0.22.0",
+    "torchvision",  # pip takes the one that was built for this torch
     "transformers==5.27.1",
 ]
 OLDER = {
@@ -45,12 +48,6 @@ class Run:
     results: list[dict]
 
 
-def _torch_requirement() -> str:
-    """Name the pinned torch outright, so that no library's range makes pip look at another build."""
-    pin = re.search(r"^torch\s*[=<>~!][^#\n]*", CONSTRAINTS.read_text(), re.MULTILINE)
-    return pin.group().strip() if pin else "torch"
-
-
 def _is_current(stamp: Path, recipe: list[str]) -> bool:
     return stamp.is_file() and stamp.read_text() == repr(recipe)
 
@@ -58,22 +55,24 @@ def _is_current(stamp: Path, recipe: list[str]) -> bool:
 def _install(folder: Path, arguments: list[str], stamp: Path, recipe: list[str]) -> None:
     """Run pip, and leave the stamp only if it succeeds, so that a broken install is made again."""
     print(f"Installing into {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--use-pep517", "--constraint", CONSTRAINTS]
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--use-pep517"]
     if subprocess.run([*pip, *arguments]).returncode:
         raise NotShown(f"pip could not install into {folder.relative_to(ROOT)}.")
     stamp.write_text(repr(recipe))
 
 
 def prepare_today() -> None:
-    folder, torch = ENVS / "today", _torch_requirement()
-    stamp, recipe = folder / ".libraries", [sys.version, str(ROOT), CONSTRAINTS.read_text(), *TODAY]
+    folder, shared = ENVS / "today", site.getsitepackages()
+    stamp, recipe = folder / ".libraries", [sys.version, str(ROOT), TORCH, *shared, *TODAY]
     if not _is_current(stamp, recipe):
         if subprocess.run([sys.executable, "-m", "venv", "--clear", folder]).returncode:
             raise NotShown(f"{folder.relative_to(ROOT)} could not be created.")
-        _install(folder, [torch, *TODAY], stamp, recipe)
+        (packages,) = folder.glob("lib/*/site-packages")
+        (packages / "shared.pth").write_text("\n".join(shared))
+        _install(folder, [TORCH, *TODAY], stamp, recipe)
     stamp, recipe = folder / ".memleak", [(ROOT / "pyproject.toml").read_text()]
     if not _is_current(stamp, recipe):
-        _install(folder, [torch, "--editable", str(ROOT)], stamp, recipe)
+        _install(folder, [TORCH, "--editable", str(ROOT)], stamp, recipe)
 
 
 def _prepare_older(release: str) -> Path:

@@ -13,6 +13,8 @@ _EMULATOR_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"metavar": "CARD[:SIZE]", "help": "Emulate this card, such as h100 or h100:40GiB."},
     "gpus": {"type": int, "metavar": "N", "help": "Emulate N cards.  [default: one for each rank]"},
     "values": {"metavar": "auto|all|none", "help": "What the emulator computes.  [default: auto]"},
+    "world_size": {"type": int, "metavar": "N", "help": "Emulate one rank of N, with no peers."},
+    "rank": {"type": int, "metavar": "R", "help": "Which rank of --world-size.  [default: 0]"},
 }
 _OPTIONS = {
     "device": {"metavar": "auto|cpu|cuda[:N]|sim", "help": "Where to run and measure.  [default: auto]"},

@@ -29,4 +29,7 @@ def with_emulation(result: Result, earlier: Omissions) -> Result:
     notes = [*result.notes, *describe(omissions)]
     if card.description != card.name:
         notes.append(f"The card was an emulated {card.description}.")
+    if (world := emulation.world) and world.size > 1:
+        peers = "The others did not run, so what they would have sent is unknown."
+        notes.append(f"This was rank {world.rank:,} of {world.size:,}. {peers}")
     return dataclasses.replace(result, emulated=True, gpu=card.name, values=values_of(omissions), notes=notes)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from memleak.devices.cards import Card, parse_card
 from memleak.model.errors import UsageError
+from memleak.processes.ranks import LONE_RANK, rank_environments
 
 _CHOICE = "MEMLEAK_EMULATOR_CHOICE"
 _TORCH_SETTINGS = {
@@ -22,6 +23,29 @@ _TORCH_SETTINGS = {
     "TORCH_DISABLE_ADDR2LINE": "1",  # or a snapshot with C++ frames takes minutes
     "USE_PYTORCH_KERNEL_CACHE": "0",  # the empty kernels must never reach a real card
 }
+_LONE_RANK_SETTINGS = {
+    "TORCH_GLOO_LAZY_INIT": "1",  # a gloo group can be made, and is refused only when it is used
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # or a thread polls the store, which is Python, as Python exits
+}
+
+
+@dataclass(frozen=True)
+class World:
+    """The job of which one rank runs, with no peers."""
+
+    size: int
+    rank: int = 0
+
+    def environment(self, per_node: int) -> dict[str, str]:
+        """Return what torchrun would set on nodes of so many cards."""
+        per_node = min(per_node, self.size)
+        node, local_rank = divmod(self.rank, per_node)
+        numbers = dict.fromkeys(("RANK", "ROLE_RANK"), self.rank)
+        numbers |= dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.size)
+        numbers |= {"GROUP_RANK": node, "GROUP_WORLD_SIZE": -(-self.size // per_node)}
+        own = {name: str(number) for name, number in numbers.items()}
+        own[LONE_RANK] = f"{self.size} {self.rank}"
+        return rank_environments(per_node)[local_rank] | own | _LONE_RANK_SETTINGS
 
 
 @dataclass(frozen=True)
@@ -31,6 +55,7 @@ class Emulation:
     gpu: str
     gpus: int | None = None  # None gives each rank a card
     values: str = "auto"
+    world: World | None = None
 
     @property
     def card(self) -> Card:
@@ -43,7 +68,20 @@ def current_emulation() -> Emulation | None:
         return None
     gpus = os.environ.get("MEMLEAK_EMULATOR_GPUS")
     values = os.environ.get("MEMLEAK_EMULATOR_VALUES", "auto")
-    return Emulation(os.environ[_CHOICE], int(gpus) if gpus else None, values)
+    world = World(*map(int, os.environ[LONE_RANK].split())) if LONE_RANK in os.environ else None
+    return Emulation(os.environ[_CHOICE], int(gpus) if gpus else None, values, world)
+
+
+def lone_rank() -> World | None:
+    """Return the job of which this process is the only rank that runs."""
+    emulation = current_emulation()
+    return emulation.world if emulation else None
+
+
+def ranks_in_job(started: int | None = None) -> int | None:
+    """Return the size of the job, given how many ranks memleak was asked to start."""
+    world = lone_rank()
+    return world.size if world else started
 
 
 def emulated_card() -> str | None:
@@ -64,6 +102,8 @@ def environment_for(emulation: Emulation, outer: Mapping[str, str]) -> dict[str,
     environment.pop("MEMLEAK_EMULATOR_GPUS", None)
     if emulation.gpus:
         environment["MEMLEAK_EMULATOR_GPUS"] = str(emulation.gpus)
+    if emulation.world:
+        environment |= emulation.world.environment(emulation.gpus or 1)
     preloaded = [name for name in re.split("[: ]", outer.get("LD_PRELOAD", "")) if Path(name).name != DRIVER]
     preloaded.append(DRIVER if " " in str(folder) else str(folder / DRIVER))  # the list is split at spaces
     figures = f"{card.capacity} {card.capability} {card.multiprocessors}"

@@ -52,6 +52,11 @@ def read_omissions() -> Omissions:
     return Counter({(Omission(int(kind)), subject): int(count) for kind, count, subject in rows})
 
 
+def add_note(kind: Omission, subject: str) -> None:
+    """Add to the driver's record."""
+    ctypes.CDLL(None).memleak_emulator_note(int(kind), os.fsencode(subject))
+
+
 def values_of(omissions: Omissions) -> Values:
     """Return a result's `values`."""
     kinds = {kind for kind, _ in omissions}

@@ -4,12 +4,13 @@ import os
 import socket
 
 _LOOPBACK = "127.0.0.1"
+LONE_RANK = "MEMLEAK_EMULATOR_WORLD"  # is set under --world-size, where no launcher started anything
 
 
 def own_rank() -> int | None:
     """Return this process's rank, if torchrun or a launcher like it started several."""
     is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-    return int(os.environ["RANK"]) if is_launched else None
+    return int(os.environ["RANK"]) if is_launched and LONE_RANK not in os.environ else None
 
 
 def quiet_flight_recorder() -> dict[str, str]:

@@ -21,6 +21,8 @@ _VALUES = {
     "gpu": ("CARD", "run the tests on this emulated card, such as h100"),
     "gpus": ("N", "emulate N cards"),
     "values": ("WHICH", "what the emulator computes: auto, all or none"),
+    "world_size": ("N", "emulate one rank of N, with no peers"),
+    "rank": ("R", "which rank of --memleak-world-size"),
     "baseline": ("FILE", "compare the measured tests with this baseline"),
     **{name: ("FILE", f"write the results as {name}") for name in REPORTS},
 }
@@ -35,7 +37,7 @@ RESULTS = "memleak_results"  # an attribute of test reports, which xdist passes 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("memleak", "memory leaks in PyTorch code")
     for name, (metavar, text) in _VALUES.items():
-        group.addoption(f"--memleak-{name}", metavar=metavar, default=None, help=text)
+        group.addoption(f"--memleak-{name.replace('_', '-')}", metavar=metavar, default=None, help=text)
         parser.addini(f"memleak_{name}", text, default=None)
     for name, text in _SWITCHES.items():
         group.addoption(f"--memleak-{name.replace('_', '-')}", action="store_true", default=None, help=text)
@@ -47,12 +49,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Start the emulated GPU, before a conftest.py imports torch."""
     given = vars(early_config.known_args_namespace)
-    names = {name: f"memleak_{name}" for name in ("gpu", "gpus", "values", "device")}
+    names = {name: f"memleak_{name}" for name in ("gpu", "gpus", "values", "world_size", "rank", "device")}
     flags = {name: given.get(key) or early_config.getini(key) or None for name, key in names.items()}
     folders = (early_config.rootpath, *early_config.rootpath.parents)
     project = next((path for folder in folders if (path := folder / "pyproject.toml").is_file()), None)
     text = project.read_bytes().replace(b"\0", b"") if project else b""  # it may be UTF-16
-    if flags["gpu"] or flags["gpus"] or flags["values"] or (b"memleak" in text and b"gpu" in text):
+    if any(flags[name] for name in names if name != "device") or (b"memleak" in text and b"gpu" in text):
         from memleak.pytest_plugin.emulation import start
 
         start(early_config.rootpath, flags)

@@ -11,8 +11,8 @@ from memleak.settings import load_settings
 
 
 def start(root: Path, flags: dict[str, Any]) -> None:
-    if str(flags["gpus"]).isdecimal():
-        flags = flags | {"gpus": int(flags["gpus"])}
+    counts = [name for name in ("gpus", "world_size", "rank") if str(flags[name]).isdecimal()]
+    flags = flags | {name: int(flags[name]) for name in counts}
     try:
         emulate_if_asked(load_settings(root), flags)
     except UsageError as error:

@@ -9,6 +9,7 @@ import torch
 
 from memleak import api
 from memleak.devices import registry
+from memleak.emulator.launch import ranks_in_job
 from memleak.model.errors import UsageError, suggest
 from memleak.model.results import Result
 from memleak.pytest_plugin.measured_test import result_of_usage
@@ -51,7 +52,8 @@ class Probe:
         return f"{self._item.nodeid} #{len(self.results) + 1}"
 
     def _keep(self, result: Result) -> Result:
-        compared = self._suite.comparison.apply(result, result.name) if self._suite.comparison else result
+        comparison = self._suite.comparison
+        compared = comparison.apply(result, result.name, ranks_in_job()) if comparison else result
         if result.ok and not compared.ok:
             self.against_baseline.append(compared)
         self.results.append(compared)

@@ -15,6 +15,7 @@ from memleak.artifacts.saves import with_saved_checkpoints
 from memleak.devices import registry
 from memleak.diagnosis.peaks import PeakTracer
 from memleak.emulator.labels import with_card, with_emulation
+from memleak.emulator.launch import ranks_in_job
 from memleak.model.results import PEAK_METRICS, RETAINED, UNDECIDED, Result, Site, decide
 from memleak.pytest_plugin.bookkeeping import Rewinder
 from memleak.pytest_plugin.markers import MarkerOptions
@@ -151,7 +152,7 @@ class MeasuredTest:
         result = with_card(decide(draft, doubt=" ".join(doubts)))
         (result,) = require_measured([result], self.options.own_limits)
         if self._comparison:
-            result = self._comparison.apply(result, result.name)
+            result = self._comparison.apply(result, result.name, ranks_in_job())
         sites = self._peak_sites
         findings = [replace(f, sites=f.sites or sites.get(f.metric or "", [])) for f in result.findings]
         return replace(result, findings=findings)

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from memleak.analysis.baselines import entry_of, kind_of_result, update_baseline
+from memleak.emulator.launch import ranks_in_job
 from memleak.model.documents import from_plain
 from memleak.model.environment import describe_environment, torch_version
 from memleak.model.errors import UsageError
@@ -27,7 +28,8 @@ def write_files(session: pytest.Session, reported: dict[str, list[Any]]) -> None
         write_reports(report, suite.reports)
         if suite.baseline and not suite.comparison:
             passed = (result for result in report.results if result.ok)
-            entries = {(r.name, kind_of_result(r)): entry_of(r, None, torch_version()) for r in passed}
+            ranks = ranks_in_job()
+            entries = {(r.name, kind_of_result(r)): entry_of(r, ranks, torch_version()) for r in passed}
             update_baseline(suite.baseline, entries)
     except UsageError as error:
         sys.stderr.write(f"\nmemleak: {error}\n")

@@ -14,7 +14,7 @@ from memleak.analysis.baselines import (
     update_baseline,
 )
 from memleak.analysis.changes import explain_regressions
-from memleak.emulator.launch import emulated_card
+from memleak.emulator.launch import emulated_card, lone_rank, ranks_in_job
 from memleak.model.environment import torch_version
 from memleak.model.results import PEAK_METRICS, Finding, Result
 from memleak.runner.suite import Flags, Found, Workload, run_workload
@@ -39,7 +39,7 @@ def record(supervisor: Supervisor, workloads: Sequence[Found], path: Path) -> tu
         ranks = run_workload(supervisor, _with_breakdown(workload))
         if isinstance(workload, Workload) and all(result.ok for result in ranks):
             for result in ranks:
-                entry = entry_of(result, workload.settings.ranks, torch_version())
+                entry = entry_of(result, ranks_in_job(workload.settings.ranks), torch_version())
                 entries[key_of(workload.key, result.rank), kind_of_result(result)] = entry
             is_wanted = workload.settings.breakdown
             results += [one if is_wanted or one.findings else replace(one, breakdown=None) for one in ranks]
@@ -53,12 +53,13 @@ def record(supervisor: Supervisor, workloads: Sequence[Found], path: Path) -> tu
 def compare(supervisor: Supervisor, workload: Found, comparison: Comparison, flags: Flags) -> list[Result]:
     if isinstance(workload, Result):
         return [workload]
-    first_rank = None if workload.settings.ranks is None else 0
+    world, ranks = lone_rank(), ranks_in_job(workload.settings.ranks)
+    first_rank = world.rank if world else None if ranks is None else 0
     entries = comparison.entries_for(key_of(workload.key, first_rank), emulated_card())
     unset = [name for name in ("steps", "warmup", "threads") if flags[name] is None]
     recorded = {kind: {name: getattr(entry, name) for name in unset} for kind, entry in entries.items()}
     results = run_workload(supervisor, workload, by_device=recorded)
-    results = [comparison.apply(r, key_of(workload.key, r.rank), workload.settings.ranks) for r in results]
+    results = [comparison.apply(r, key_of(workload.key, r.rank), ranks) for r in results]
     regressed = {f.metric for result in results for f in result.findings if f.kind == "regression"}
     risen = regressed.intersection(PEAK_METRICS)
     if not risen:

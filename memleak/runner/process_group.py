@@ -1,19 +1,23 @@
 """Sets up the default process group for a workload that runs on several ranks."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from memleak.emulator.launch import current_emulation
+from memleak.emulator.launch import current_emulation, lone_rank
 from memleak.model.errors import UsageError
 
 
 def join(rank: int, size: int, device: str, store: Path, *, may_use_cpu: bool) -> str:
     """Join the group through the file `store`, and return this rank's device."""
-    if device.startswith("cuda"):
+    if world := lone_rank():
+        size, device = world.size, f"cuda:{os.environ['LOCAL_RANK']}"
+        torch.cuda.set_device(device)
+    elif device.startswith("cuda"):
         first = int(device.partition(":")[2])
         if first + size <= torch.cuda.device_count():
             device = f"cuda:{first + rank}"
@@ -25,7 +29,7 @@ def join(rank: int, size: int, device: str, store: Path, *, may_use_cpu: bool) -
             raise UsageError(f"{size} ranks need a GPU each, from {device} on. Try {cure}.")
     elif device != "cpu":
         raise UsageError(f"Ranks cannot run on {device}, which has no collectives. Use --device cpu.")
-    backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
+    backend = "nccl" if world else "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
     initialise = dist.init_process_group
 

@@ -16,6 +16,7 @@ from memleak.analysis.ranks import Outcome, outcome_of
 from memleak.analysis.review import in_lockstep, log
 from memleak.analysis.verdict import judge
 from memleak.devices.host_memory import available_bytes
+from memleak.emulator.launch import lone_rank
 from memleak.model.environment import describe_environment
 from memleak.model.results import Result
 from memleak.processes.fork_server import STACK_SIGNAL, START_UP_STACK, Task
@@ -75,6 +76,8 @@ class Supervisor(contextlib.ExitStack):
         """
         root = self._captures if keep and self._captures else self.new_scratch()
         number, trees, tasks = next(self._kept) if keep else 0, [], []
+        if world := lone_rank():  # which stands in for the ranks of a mark or the configuration
+            plan, ranks = replace(plan, rank=world.rank), ()
         for index, environment in enumerate(ranks or [{}]):
             rank = index if ranks else plan.rank
             own = replace(plan, rank=rank, environment=describe_environment())

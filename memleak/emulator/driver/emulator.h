@@ -41,6 +41,8 @@ void note(Note kind, const char* subject);
 void note_unknown_read();
 // Calls a function of the `memleak.emulator` package, and copies out the string that it returns.
 bool call_python(const char* module, const char* function, char* out, size_t room);
+// Has start.py run, once, when the first library with kernels is loaded.
+void start_python_side();
 
 // Which bytes of device memory hold no computed value.
 bool any_unknown();

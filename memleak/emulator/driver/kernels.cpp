@@ -82,7 +82,7 @@ int cudaDeviceGetAttribute(int* out, int which, int device);
 
 int memleak_emulator_launch(const char* name) { return launch(name); }
 
-void* __cudaRegisterFatBinary() { return new_handle(); }
+void* __cudaRegisterFatBinary() { return start_python_side(), new_handle(); }
 void __cudaRegisterFunction(void*, const void* function, char*, const char* name) {
   std::lock_guard guard(lock);
   kernels().push_back({function, name});

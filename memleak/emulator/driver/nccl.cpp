@@ -6,8 +6,11 @@
 #include <array>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
+#include <utility>
 
+#include "absent_peers.h"
 #include "emulator.h"
 #include "reduction.h"
 #include "transport.h"
@@ -28,6 +31,7 @@ struct Communicator {
   std::vector<int> sockets;
   int splits = 0;
   int loop[2] = {-1, -1};  // for what a rank sends to itself
+  bool is_alone = false;   // its other ranks do not run
 
   int size() const { return sockets.size(); }
 };
@@ -38,8 +42,10 @@ struct Group {
   std::deque<Message> messages;
   std::deque<std::unique_ptr<char[]>> buffers;
   std::vector<std::function<void()>> endings;
+  std::map<std::pair<int, size_t>, const void*> unsent;  // to absent peers, by peer and size
 };
 thread_local Group group;
+thread_local int size_of_next_split = 0;
 
 void send_to(Communicator* comm, int peer, const void* data, size_t size) {
   bool is_known = !is_unknown(data, size);
@@ -96,6 +102,13 @@ int create(Communicator** out, const std::string& name, int rank, std::vector<in
   return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, (*out)->loop) ? kSystemError : 0;
 }
 
+int join(Communicator** out, const std::string& name, int rank, int size) {
+  if (!absent::are_peers_absent()) return create(out, name, rank, connect_ranks(name, rank, size));
+  int error = create(out, name, rank, std::vector(size, -1));
+  if (!error) (*out)->is_alone = size > 1;
+  return error;
+}
+
 size_t bytes(size_t count, int type) { return count * kElementTypes[type].bytes; }
 
 }  // namespace
@@ -122,7 +135,7 @@ int ncclGetUniqueId(UniqueId* out) {
   return snprintf(out->text, sizeof out->text, "%llx", random), 0;
 }
 int ncclCommInitRank(Communicator** out, int size, UniqueId id, int rank) {
-  return create(out, id.text, rank, connect_ranks(id.text, rank, size));
+  return join(out, id.text, rank, size);
 }
 int ncclCommInitRankConfig(Communicator** out, int size, UniqueId id, int rank) {
   return ncclCommInitRank(out, size, id, rank);
@@ -142,7 +155,15 @@ int ncclCommInitAll(Communicator** out, int size) {
   return 0;
 }
 
+void memleak_emulator_expect_split(int size) { size_of_next_split = size; }
+
 int ncclCommSplit(Communicator* comm, int colour, int key, Communicator** out) {
+  *out = nullptr;
+  if (comm->is_alone) {  // torch gives the rank in the new group as its key
+    int size = std::exchange(size_of_next_split, 0);
+    if (colour < 0) return 0;
+    return key < size ? join(out, "", key, size) : memleak_emulator_refuse(__func__, kInvalidUsage);
+  }
   std::vector<std::array<int, 3>> members(comm->size(), {colour, key, comm->rank});
   const auto own = members[0];
   std::deque<Message> messages;
@@ -155,11 +176,10 @@ int ncclCommSplit(Communicator* comm, int colour, int key, Communicator** out) {
   if (!exchange(pending)) return kRemoteError;
   std::string path = comm->name + "/" + std::to_string(++comm->splits) + "/" + std::to_string(colour);
   std::string name = std::to_string(std::hash<std::string>()(path));
-  *out = nullptr;
   if (colour < 0) return 0;
   int rank = 0, size = 0;
   for (auto& member : members) size += member[0] == colour, rank += member[0] == colour && member < own;
-  return create(out, name, rank, connect_ranks(name, rank, size));
+  return join(out, name, rank, size);
 }
 
 // Another thread may be waiting on the sockets, so an abort only shuts them.
@@ -179,48 +199,63 @@ int ncclGroupStart() { return ++group.depth, 0; }
 int ncclGroupEnd() { return group.depth ? (--group.depth, finish()) : kInvalidUsage; }
 
 int ncclSend(const void* in, size_t count, int type, int peer, Communicator* comm) {
+  if (comm->is_alone && peer != comm->rank) return group.unsent[{peer, bytes(count, type)}] = in, finish();
   return send_to(comm, peer, in, bytes(count, type)), finish();
 }
 int ncclRecv(void* out, size_t count, int type, int peer, Communicator* comm) {
+  if (comm->is_alone && peer != comm->rank) {  // it sends back what it was sent in this group
+    size_t size = bytes(count, type);
+    absent::receive(out, group.unsent[{peer, size}], size);
+    return finish();
+  }
   return receive_into(comm, peer, out, bytes(count, type)), finish();
 }
 int ncclBroadcast(const void* in, void* out, size_t count, int type, int root, Communicator* comm) {
+  if (comm->is_alone && comm->rank != root) return absent::receive(out, out, bytes(count, type));
+  if (comm->is_alone && in == out) return 0;
   for (int peer = 0; comm->rank == root && peer < comm->size(); ++peer)
-    send_to(comm, peer, in, bytes(count, type));
+    if (!comm->is_alone || peer == root) send_to(comm, peer, in, bytes(count, type));
   return ncclRecv(out, count, type, root, comm);
 }
 int ncclBcast(void* buffer, size_t count, int type, int root, Communicator* comm) {
   return ncclBroadcast(buffer, buffer, count, type, root, comm);
 }
-int ncclReduce(const void* in, void* out, size_t count, int type, int reduction, int root,
+int ncclReduce(const char* in, void* out, size_t count, int type, int reduction, int root,
                Communicator* comm) {
+  if (comm->is_alone)
+    return comm->rank == root ? absent::reduce(out, in, count, type, reduction, comm->size()) : 0;
   send_to(comm, root, in, bytes(count, type));
   if (comm->rank == root) receive_reduced(comm, out, count, type, reduction);
   return finish();
 }
-int ncclAllReduce(const void* in, void* out, size_t count, int type, int reduction, Communicator* comm) {
+int ncclAllReduce(const char* in, void* out, size_t count, int type, int reduction, Communicator* comm) {
+  if (comm->is_alone) return absent::reduce(out, in, count, type, reduction, comm->size());
   for (int peer = 0; peer < comm->size(); ++peer) send_to(comm, peer, in, bytes(count, type));
   return receive_reduced(comm, out, count, type, reduction), finish();
 }
 int ncclReduceScatter(const char* in, void* out, size_t count, int type, int reduction, Communicator* comm) {
   size_t size = bytes(count, type);
+  if (comm->is_alone) return absent::reduce(out, in + comm->rank * size, count, type, reduction, comm->size());
   for (int peer = 0; peer < comm->size(); ++peer) send_to(comm, peer, in + peer * size, size);
   return receive_reduced(comm, out, count, type, reduction), finish();
 }
 int ncclAllGather(const void* in, char* out, size_t count, int type, Communicator* comm) {
   size_t size = bytes(count, type);
+  if (comm->is_alone) return absent::gather(out, in, size, comm->size());
   for (int peer = 0; peer < comm->size(); ++peer)
     send_to(comm, peer, in, size), receive_into(comm, peer, out + peer * size, size);
   return finish();
 }
 int ncclAlltoAll(const char* in, char* out, size_t count, int type, Communicator* comm) {
   size_t size = bytes(count, type);
+  if (comm->is_alone) return absent::receive(out, in, size * comm->size());
   for (int peer = 0; peer < comm->size(); ++peer)
     send_to(comm, peer, in + peer * size, size), receive_into(comm, peer, out + peer * size, size);
   return finish();
 }
 int ncclGather(const void* in, char* out, size_t count, int type, int root, Communicator* comm) {
   size_t size = bytes(count, type);
+  if (comm->is_alone) return comm->rank == root ? absent::gather(out, in, size, comm->size()) : 0;
   send_to(comm, root, in, size);
   for (int peer = 0; comm->rank == root && peer < comm->size(); ++peer)
     receive_into(comm, peer, out + peer * size, size);

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -22,6 +23,7 @@ PYTHON const char* PyUnicode_AsUTF8AndSize(void*, long*);
 PYTHON void PyErr_Fetch(void**, void**, void**);
 PYTHON void PyErr_Restore(void*, void*, void*);
 PYTHON void Py_DecRef(void*);
+PYTHON int Py_AddPendingCall(int (*)(void*), void*);
 
 namespace emulator {
 namespace {
@@ -106,6 +108,20 @@ bool call_python(const char* module, const char* function, char* out, size_t roo
   return text;
 }
 
+// Libraries are loaded under the loader's lock, so the call is left to Python's main thread.
+void start_python_side() {
+  static std::atomic<bool> is_started{false};
+  if (!Py_IsInitialized || !Py_IsInitialized() || is_started.exchange(true)) return;
+  Py_AddPendingCall(
+      [](void*) {
+        char unused[1];
+        if (!call_python("start", "adapt_libraries", unused, sizeof unused))
+          fprintf(stderr, "memleak: this Python cannot import memleak, which the emulated GPU needs.\n");
+        return 0;
+      },
+      nullptr);
+}
+
 void note_unknown_read() {
   char line[768] = "a line outside Python";
   call_python("notes", "current_line", line, sizeof line);
@@ -128,6 +144,8 @@ size_t memleak_emulator_notes(char* out, size_t room) {
   if (text.size() <= room) memcpy(out, text.data(), text.size());
   return text.size();
 }
+
+void memleak_emulator_note(int kind, const char* subject) { note(Note(kind), subject); }
 
 int memleak_emulator_refuse(const char* name, int error) {
   snprintf(last_refusal, sizeof last_refusal, "memleak's emulated GPU does not support %s", name);
