@@ -15,6 +15,7 @@ _HINTS = {
     "copied": "A forked child copies each page that it writes to, and in Python reading an object writes its "
     "reference count. Keep the dataset in tensors, NumPy or Arrow arrays, not in a list or dict of objects.",
     "driver": "Look at what allocates without torch: NCCL communicators, extensions, paged optimizers.",
+    "managed": "bitsandbytes never frees the state of a paged optimizer, so make the optimizer once.",
     "pinned": "Pinned tensors are kept, such as batches from a DataLoader with pin_memory=True.",
     "stranded": FRAGMENTATION_HINT,
     "inactive_split": FRAGMENTATION_HINT,

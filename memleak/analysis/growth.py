@@ -58,6 +58,7 @@ RULES = {
     "driver": Rule(
         "growth", "native", "Memory on {device} outside torch's allocator", 0, 4 * MIB, must_settle=False
     ),
+    "managed": Rule("growth", "native", "Managed memory on {device}"),
     "stranded": Rule("fragmentation", "tensor", "Reserved but unused memory on {device}", must_settle=False),
     "inactive_split": Rule(
         "fragmentation", "tensor", "Memory in unusable gaps on {device}", must_settle=False

@@ -12,7 +12,7 @@ from memleak.devices.base import Counters, TensorProbe
 from memleak.devices.cuda_events import AllocatorEvents
 from memleak.devices.cuda_history import history, is_native, take_snapshot
 from memleak.devices.cuda_snapshot import Snapshot
-from memleak.devices.nvml import DriverMemory
+from memleak.devices.nvml import DriverMemory, managed_bytes
 from memleak.model.files import replacing
 from memleak.model.stacks import Block, Stack
 from memleak.native.compiler import BuildError
@@ -153,6 +153,8 @@ class CudaProbe(TensorProbe):
                 uuid = getattr(torch.cuda.get_device_properties(self.index), "uuid", None)
                 self._driver = DriverMemory(uuid)
             counters |= self._driver.outside_allocator(reserved)
+            if (managed := managed_bytes(self.index)) is not None:
+                counters["managed"] = managed
         return counters
 
     def other_metrics(self) -> dict[str, int]:
@@ -163,6 +165,8 @@ class CudaProbe(TensorProbe):
         }
         if _events and stats:
             metrics["workspace_bytes"] = _events.totals(self.index).most_workspace
+        if managed := managed_bytes(self.index):
+            metrics["managed_bytes"] = managed
         return metrics
 
     def is_in_use(self) -> bool:

@@ -1,12 +1,14 @@
 """GPU memory as the driver sees it, which includes what torch's allocator does not hand out."""
 
 import contextlib
+import ctypes
 import os
 from typing import Any
 
 import psutil
 
 _ROOT_PID_NAMESPACE = 0xEFFFFFFC  # fixed in the kernel
+_process = ctypes.CDLL(None)
 
 
 class DriverMemory:
@@ -46,6 +48,15 @@ class DriverMemory:
         # In a container the driver may list the host's PIDs, where ours belongs to someone else.
         pids_are_ours = _sees_host_pids() or all(psutil.pid_exists(process.pid) for process in processes)
         return int(own[0]) if len(own) == 1 and own[0] is not None and pids_are_ours else None
+
+
+def managed_bytes(index: int) -> int | None:
+    """Return the managed memory that was allocated on a GPU. Only the emulated driver can tell."""
+    read = getattr(_process, "memleak_emulator_managed_bytes", None)
+    if read is None:
+        return None
+    read.restype = ctypes.c_size_t
+    return int(read(index))
 
 
 def _sees_host_pids() -> bool:

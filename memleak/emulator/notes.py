@@ -23,7 +23,8 @@ class Omission(enum.IntEnum):
     REFUSED = 3
     WORKSPACE = 4
     GUESSED = 5
-    INHERITED = 6  # an operator was given a value that was unknown already
+    MANAGED = 6
+    INHERITED = 7  # an operator was given a value that was unknown already
 
 
 Omissions = Counter[tuple[Omission, str]]  # how often each operator, call or line was concerned
@@ -37,6 +38,8 @@ _SENTENCES = {
     Omission.REFUSED: "The emulator refused calls that it does not model: {}.",
     Omission.WORKSPACE: "The emulator does not model the workspace of {}, so a real card's peak may differ.",
     Omission.GUESSED: "The temporaries of {} are only approximate, and may be larger on a real card.",
+    Omission.MANAGED: "Managed memory was allocated at {}. It counts as managed_bytes, and in no peak: "
+    "a real driver pages it out when the card is full.",
 }
 
 

@@ -31,6 +31,7 @@ _DOES_NOTHING = re.compile(
     r"|cu(da)?(Func|Kernel)Set\w+|cu(da)?(Module|Library)Unload|cu(da)?Profiler(Start|Stop)|cuCtxSetLimit"
     r"|cudaThreadExchangeStreamCaptureMode|cudaDeviceEnablePeerAccess|cudaDeviceSetGraphMemAttribute"
     r"|cudaMemPool(SetAccess|TrimTo)|cuMemSetAccess|cuTensorMapEncode\w+|cuDevicePrimaryCtxRelease\w*"
+    r"|cu(da)?Mem(Advise|PrefetchAsync)\w*"
     r"|nvrtc(AddNameExpression|CompileProgram|DestroyProgram)|nccl(CommFinalize|CommRegister|CommDeregister)"
 )
 _ASKS_FOR_SIZE = re.compile(

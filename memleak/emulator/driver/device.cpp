@@ -84,6 +84,8 @@ int attribute(int which, int device) {
     case cudaDevAttrPciBusId: return card_of(device) + 1;
     case cudaDevAttrMemoryPoolsSupported:
     case cudaDevAttrUnifiedAddressing:
+    case cudaDevAttrManagedMemory:
+    case cudaDevAttrConcurrentManagedAccess:
     case cudaDevAttrCooperativeLaunch:
     case cudaDevAttrCanMapHostMemory:
     case cudaDevAttrHostRegisterSupported:
@@ -182,6 +184,9 @@ extern "C" {
 
 int memleak_emulator_create(void** handle) { return *handle = new_handle(), 0; }
 
+// For an operator that may be the very next to run.
+void memleak_emulator_wrap_kernels() { memleak_emulator_expect_kernels(), wrap_operators(); }
+
 int cudaGetDeviceCount(int* out) {
   *out = wrap_operators() ? device_count() : 0;
   return *out ? 0 : fail(kNoDevice);
@@ -229,6 +234,7 @@ int cudaGetDeviceProperties(cudaDeviceProp* out, int device) {
   out->memoryBusWidth = get(cudaDevAttrGlobalMemoryBusWidth);
   out->pciBusID = get(cudaDevAttrPciBusId);
   out->unifiedAddressing = out->canMapHostMemory = out->cooperativeLaunch = out->memoryPoolsSupported = 1;
+  out->managedMemory = out->concurrentManagedAccess = 1;
   for (int axis = 0; axis < 3; ++axis) {
     out->maxThreadsDim[axis] = get(cudaDevAttrMaxBlockDimX + axis);
     out->maxGridSize[axis] = get(cudaDevAttrMaxGridDimX + axis);

@@ -36,9 +36,11 @@ int fail(int error);
 const char* error_text(int error);
 
 // What a result must say about the emulation. notes.py has the same list.
-enum class Note { Skipped, NotComputed, UnknownRead, Refused, Workspace, Guessed, Inherited };
+enum class Note { Skipped, NotComputed, UnknownRead, Refused, Workspace, Guessed, Managed, Inherited };
 void note(Note kind, const char* subject);
-void note_unknown_read();
+// The subject is the user's line that is running.
+void note_line(Note kind);
+inline void note_unknown_read() { note_line(Note::UnknownRead); }
 // Calls a function of the `memleak.emulator` package, and copies out the string that it returns.
 bool call_python(const char* module, const char* function, char* out, size_t room);
 // Has start.py run, once, when the first library with kernels is loaded.
@@ -67,6 +69,9 @@ struct Operation {
   bool answerable = false;  // the operators that it called could have computed that value
 };
 Operation*& current_operation();
+// Whether there may be CUDA kernels that have no wrapper yet. Taking the answer resets it.
+bool has_new_kernels();
+bool take_new_kernels();
 // Takes the place of running a kernel.
 int launch(const char* name);
 
@@ -75,6 +80,7 @@ int launch(const char* name);
 extern "C" {
 // Whether this thread runs a CPU kernel for the card. Its allocations are then not the program's.
 bool* memleak_emulator_computing();
+void memleak_emulator_expect_kernels();
 // The bodies of the generated functions; see stubs.py.
 int memleak_emulator_refuse(const char* name, int error);
 int memleak_emulator_launch(const char* name);

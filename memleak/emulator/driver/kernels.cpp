@@ -4,6 +4,7 @@
 #include <driver_types.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -22,6 +23,7 @@ struct Kernel {
 };
 
 std::mutex lock;
+std::atomic<bool> new_kernels{true};
 
 // Libraries register kernels from their static initialisers.
 std::deque<Kernel>& kernels() {
@@ -62,6 +64,9 @@ constexpr int kRegisters = 32, kMaxThreads = 1024;
 
 }  // namespace
 
+bool has_new_kernels() { return new_kernels; }
+bool take_new_kernels() { return new_kernels.exchange(false); }
+
 int launch(const char* name) {
   if (Operation* operation = current_operation()) {
     operation->launched = true;
@@ -80,6 +85,7 @@ extern "C" {
 
 int cudaDeviceGetAttribute(int* out, int which, int device);
 
+void memleak_emulator_expect_kernels() { new_kernels = true; }
 int memleak_emulator_launch(const char* name) { return launch(name); }
 
 void* __cudaRegisterFatBinary() { return start_python_side(), new_handle(); }

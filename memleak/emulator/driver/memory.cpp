@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kGranule = 2 << 20;  // of CUDA's virtual memory calls, and the alignment of segments
 constexpr int kHost = -1;
 
-enum class Kind { Allocated, Pooled, Reserved, Pinned, Registered };
+enum class Kind { Allocated, Pooled, Reserved, Managed, Pinned, Registered };
 
 struct Region {
   size_t size;
@@ -35,7 +35,7 @@ struct Physical {
 
 std::mutex lock;
 std::map<char*, Region>& regions = *new std::map<char*, Region>;  // never destroyed: tensors outlive statics
-std::atomic<size_t> used[kMaxDevices];
+std::atomic<size_t> used[kMaxDevices], managed[kMaxDevices];
 Pool pools[kMaxDevices];
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -93,6 +93,7 @@ int release(void* address) {
   regions.erase(found);
   if (kind == Kind::Allocated || kind == Kind::Pooled) used[device] -= size;
   if (kind == Kind::Pooled) pools[device].used -= size;
+  if (kind == Kind::Managed) managed[device] -= size;
   if (kind != Kind::Registered) munmap(address, device == kHost ? size : round_up(size, kGranule));
   set_unknown(address, size, false);
   return 0;
@@ -137,6 +138,22 @@ int cudaMemGetInfo(size_t* free, size_t* total) {
 }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return cudaMemGetInfo(free, total); }
 
+// Managed memory may exceed the card, and gives way to all else, so it takes none of the capacity.
+int cudaMallocManaged(void** out, size_t size) {
+  *out = nullptr;
+  if (was_forked_after_start()) return fail(kNotInitialised);
+  if (!size) return fail(kInvalidValue);
+  note_line(Note::Managed);
+  char* start = map_device(size);
+  if (!start) return no_address_space();
+  std::lock_guard guard(lock);
+  regions[start] = {size, current_device(), Kind::Managed};
+  managed[current_device()] += size;
+  return *out = start, 0;
+}
+int cuMemAllocManaged(void** out, size_t size) { return cudaMallocManaged(out, size); }
+size_t memleak_emulator_managed_bytes(int device) { return managed[device]; }
+
 // NVIDIA's driver also maps pinned memory as shared pages of /dev/zero.
 int cudaHostAlloc(void** out, size_t size, unsigned) {
   *out = nullptr;
@@ -166,10 +183,11 @@ int cudaPointerGetAttributes(cudaPointerAttributes* out, void* address) {
   out->device = cudaInvalidDeviceId;
   if (const Region* region = region_of(address)) {
     bool is_pinned = region->device == kHost;
-    out->type = is_pinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    bool is_managed = region->kind == Kind::Managed;
+    out->type = is_pinned ? cudaMemoryTypeHost : is_managed ? cudaMemoryTypeManaged : cudaMemoryTypeDevice;
     out->device = std::max(region->device, 0);
     out->devicePointer = address;
-    out->hostPointer = is_pinned ? address : nullptr;
+    out->hostPointer = is_pinned || is_managed ? address : nullptr;
   }
   return 0;
 }

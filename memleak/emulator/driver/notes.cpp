@@ -55,6 +55,7 @@ void announce(Note kind, const char* subject, bool is_first_of_kind) {
       "%s is not emulated, and was refused",
       "the workspace of %s is not modelled",
       "the temporaries of %s are only approximate",
+      "%s allocates managed memory, which takes none of the card's capacity",
   };
   bool is_told_already = kind == Note::Inherited || (kind == Note::Skipped && !is_first_of_kind);
   const char* wanted = getenv("MEMLEAK_EMULATOR_ANNOUNCES");
@@ -122,10 +123,10 @@ void start_python_side() {
       nullptr);
 }
 
-void note_unknown_read() {
+void note_line(Note kind) {
   char line[768] = "a line outside Python";
   call_python("notes", "current_line", line, sizeof line);
-  note(Note::UnknownRead, line);
+  note(kind, line);
 }
 
 }  // namespace emulator

@@ -11,11 +11,9 @@ namespace {
 
 using Key = c10::DispatchKey;
 
-std::atomic<bool> has_new_operators{true};
-
 // The dispatcher holds its lock while it tells of an operator, so the wrapping waits for the next call.
 struct Listener final : c10::OpRegistrationListener {
-  void onOperatorRegistered(const c10::OperatorHandle&) override { has_new_operators = true; }
+  void onOperatorRegistered(const c10::OperatorHandle&) override { memleak_emulator_expect_kernels(); }
   void onOperatorDeregistered(const c10::OperatorHandle&) override {}
 };
 
@@ -29,13 +27,15 @@ bool is_python(const c10::KernelFunction& kernel) {
   return functor && contains_one_of(typeid(*functor).name(), {"Python"});
 }
 
-void wrap(const c10::OperatorHandle& op) {
+// Returns whether there is nothing more to wait for. An extension may register its kernel later.
+bool wrap(const c10::OperatorHandle& op) {
   const Traits traits(op);
+  if (!traits.is_aten && !op.hasKernelForDispatchKey(Key::CUDA)) return false;
   for (Key key : {Key::CUDA, Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA}) {
     bool on_copies = op.hasKernelForDispatchKey(key) && is_computed_on_copies(op.schema().name(), key);
     if (!on_copies && !(key == Key::CUDA && traits.is_wrapped)) continue;
     const c10::KernelFunction& kernel = op.operatorDef_->op.lookup(c10::DispatchKeySet(key));
-    if (is_python(kernel)) continue;
+    if (is_python(kernel) && !traits.launches_from_python) continue;
     auto wrapper =
         on_copies ? c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<OnCopies>(kernel))
                   : c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Wrapper>(op, traits, kernel));
@@ -43,23 +43,24 @@ void wrap(const c10::OperatorHandle& op) {
     new auto(c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, std::move(wrapper),
                                                        std::nullopt, nullptr, "memleak's emulator"));
   }
+  return true;
 }
 
 }  // namespace
 
 void wrap_new_operators() {
-  if (!has_new_operators) return;
+  if (!has_new_kernels()) return;
   static std::mutex lock;
   static auto* seen = new std::unordered_set<c10::OperatorName>;
   auto& dispatcher = c10::Dispatcher::singleton();
   std::lock_guard guard(lock);
   [[maybe_unused]] static auto* listening =
       new auto(dispatcher.addRegistrationListener(std::make_unique<Listener>()));
-  if (!has_new_operators.exchange(false)) return;
+  if (!take_new_kernels()) return;
   Silence silence;  // torch warns of each kernel that is replaced
   c10::WarningUtils::WarningHandlerGuard warnings(&silence);
   for (const c10::OperatorName& name : dispatcher.getAllOpNames())
-    if (auto op = dispatcher.findSchema(name); op && seen->insert(name).second) wrap(*op);
+    if (auto op = dispatcher.findSchema(name); op && !seen->count(name) && wrap(*op)) seen->insert(name);
 }
 
 }  // namespace emulator

@@ -20,6 +20,7 @@ inline bool contains_one_of(std::string_view name, std::initializer_list<std::st
 struct Traits {
   bool is_aten;
   bool is_wrapped;
+  bool launches_from_python;  // its CUDA kernel is Python, but does not work through other operators
   bool allocates_only;  // its result is uninitialised on a real card too
   bool is_copy;
   bool is_zeroing;  // exact at any size, since untouched pages are zero
@@ -39,6 +40,7 @@ struct Traits {
     std::string_view name = schema.name();
     is_aten = name.substr(0, 6) == "aten::";
     if (is_aten) name.remove_prefix(6);
+    launches_from_python = is_one_of(name.substr(0, name.find(':')), {"bitsandbytes", "memleak_kernels"});
 
     allocates_only = is_one_of(name, {"empty", "empty_strided"});
     is_copy = name == "copy_";
@@ -86,7 +88,7 @@ struct Traits {
     launches_directly |= is_convolution;  // the CPU has none of the back ends that it chooses among
     launches_directly &= !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
     bool has_kernel = op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
-                      (is_aten || op.hasKernelForDispatchKey(c10::DispatchKey::CPU));
+                      (is_aten || launches_from_python || op.hasKernelForDispatchKey(c10::DispatchKey::CPU));
     is_wrapped = (has_kernel || launches_directly) && !is_view && !is_bookkeeping &&
                  (has_output || returns_to_host || name == "_assert_async");
   }

@@ -140,17 +140,17 @@ def test_a_call_that_is_not_modelled_fails_and_is_named(omitted):
     runtime, address = ctypes.CDLL(None), ctypes.c_void_p()
 
     def step():
-        assert runtime.cudaMallocManaged(ctypes.byref(address), ctypes.c_size_t(4096), 1) != 0
+        assert runtime.cudaMallocPitch(ctypes.byref(address), None, 64, 64) != 0
         runtime.cudaGetLastError()
 
     assert any(
-        "refused" in note and "cudaMallocManaged" in note for note in memleak.check(step, steps=32).notes
+        "refused" in note and "cudaMallocPitch" in note for note in memleak.check(step, steps=32).notes
     )
 
 
 @pytest.mark.parametrize(
     "name",
-    ["cudaMallocManaged", "cudaMalloc3D", "cuMemAllocHost_v2", "cudaGraphInstantiate", "cudaIpcOpenMemHandle",
+    ["cudaMallocPitch", "cudaMalloc3D", "cuMemAllocHost_v2", "cudaGraphInstantiate", "cudaIpcOpenMemHandle",
      "cudnnBackendFinalize", "cusolverDnSgetrf_bufferSize", "cudaFromTheFuture", "nvshmem_malloc"],
 )  # fmt: skip
 def test_a_generated_function_that_could_matter_for_memory_refuses(name):
