@@ -20,7 +20,7 @@ MATRIX ?= 3.10:2.6.0 3.13:2.14.1 3.14:2.10.0
 EMULATOR_MATRIX ?= 2.6.0 2.9.1 2.11.0 2.16.0
 
 .PHONY: run test test-unit test-slow slow-cpu slow-gpu lint gate baseline
-.PHONY: bench bench-rivals bench-bugs upstream matrix emulator-matrix test-gpu
+.PHONY: bench bench-rivals bench-bugs upstream libraries matrix emulator-matrix test-gpu
 
 run: $(READY)  ## Catch the five upstream faults and clear their fixes
 	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
@@ -71,8 +71,12 @@ bench-rivals: $(READY)  ## Score other leak detectors on the corpus
 bench-bugs: $(READY)  ## Score memleak and other leak detectors on real bugs in released libraries
 	CONSTRAINTS=$(CPU_CONSTRAINTS) $(BIN)/python benchmarks/bugs/score.py $(ARGS)
 
-upstream: $(READY)  ## Reproduce the faults in the released libraries
+upstream: $(READY)  ## Reproduce the faults in the released libraries, on the CPU and on an emulated card
 	$(BIN)/python upstream/reproduce.py $(ARGS)
+	$(BIN)/python upstream/reproduce.py --gpu a100-40gb $(ARGS)
+
+libraries: $(READY)  ## Run each library's example on an emulated card, as it is and with a planted leak
+	$(BIN)/python upstream/libraries.py $(ARGS)
 
 matrix: $(addprefix matrix-,$(subst :,-,$(MATRIX)))  ## Test the oldest and newest Python and torch
 

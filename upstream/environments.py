@@ -10,6 +10,7 @@ import shutil
 import site
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -84,9 +85,13 @@ def _prepare_older(release: str) -> Path:
     return folder
 
 
-def memleak(label: str, command: str, *arguments: str, release: str | None = None) -> Run:
+def memleak(
+    label: str, command: str, *arguments: str, release: str | None = None, launcher: Sequence[str] = ()
+) -> Run:
     """Run one memleak command, and keep its JSON and its output in reports/upstream/ under `label`."""
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables["CUDA_VISIBLE_DEVICES"] = ""  # a real card is never used; an emulated one ignores this
+    variables["PATH"] = f"{PYTHON.parent}{os.pathsep}{variables['PATH']}"
     if release:
         variables["PYTHONPATH"] = str(_prepare_older(release))
     REPORTS.mkdir(parents=True, exist_ok=True)
@@ -95,7 +100,7 @@ def memleak(label: str, command: str, *arguments: str, release: str | None = Non
     print(f"[{release or 'today'}] memleak {command} {' '.join(arguments)}", file=sys.stderr, flush=True)
     with log.open("w") as output:
         finished = subprocess.run(
-            [PYTHON, "-m", "memleak", command, "--json", report, *arguments],
+            [*(launcher or [PYTHON]), "-m", "memleak", command, "--json", report, *arguments],
             cwd=ROOT,
             env=variables,
             stdout=output,

@@ -1,34 +1,21 @@
 """Check memleak against the released libraries: what `make upstream` runs."""
 
-import sys
+from functools import partial
 
 import click
-from claims import CLAIMS
-from environments import NotShown, prepare_today
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from checks import show_table
+from claims import CLAIMS, FAULTS
 
 
 @click.command()
 @click.argument("rows", nargs=-1, type=click.Choice(list(CLAIMS)))
-def main(rows: tuple[str, ...]) -> None:
+@click.option("--gpu", metavar="CARD", help="Check the faults on this emulated card.")
+def main(rows: tuple[str, ...], gpu: str | None) -> None:
     """Install the releases under .envs/ and check the given rows, or all. Exit 1 if one does not hold."""
-    try:
-        prepare_today()
-    except (NotShown, OSError) as error:
-        raise click.ClickException(str(error)) from None
-    table = Table("Library", "Holds", Column("Measured", overflow="fold"), show_lines=True)
-    all_hold = True
-    for row in rows or CLAIMS:
-        library, check = CLAIMS[row]
-        try:
-            table.add_row(library, Text("yes", "green"), Text(check()))
-        except NotShown as error:
-            table.add_row(library, Text("NO", "bold red"), Text(str(error)))
-            all_hold = False
-    Console().print(table)
-    sys.exit(0 if all_hold else 1)
+    claims = FAULTS if gpu else CLAIMS
+    if others := sorted(set(rows) - set(claims)):
+        raise click.UsageError(f"`make libraries` checks {others[0]} on the emulated card.")
+    show_table((claims[row][0], partial(claims[row][1], gpu)) for row in rows or claims)
 
 
 if __name__ == "__main__":

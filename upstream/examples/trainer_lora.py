@@ -54,7 +54,6 @@ def main():
             eval_strategy="epoch",
             save_strategy="no",
             report_to="none",
-            use_cpu=True,
         )
         Trainer(
             get_peft_model(GPT2LMHeadModel(config), lora),

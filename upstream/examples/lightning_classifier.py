@@ -54,7 +54,6 @@ def main():
 
     lightning.seed_everything(0)
     trainer = lightning.Trainer(
-        accelerator="cpu",
         max_epochs=6,
         logger=False,
         enable_checkpointing=False,
