@@ -17,6 +17,8 @@ _HINTS = {
     "driver": "Look at what allocates without torch: NCCL communicators, extensions, paged optimizers.",
     "managed": "bitsandbytes never frees the state of a paged optimizer, so make the optimizer once.",
     "pinned": "Pinned tensors are kept, such as batches from a DataLoader with pin_memory=True.",
+    "private_pool": "Each CUDA graph that is kept has a pool. Capture once, pad inputs to fewer shapes, or "
+    "share a pool with torch.cuda.graph_pool_handle().",
     "stranded": FRAGMENTATION_HINT,
     "inactive_split": FRAGMENTATION_HINT,
 }

@@ -59,6 +59,7 @@ RULES = {
         "growth", "native", "Memory on {device} outside torch's allocator", 0, 4 * MIB, must_settle=False
     ),
     "managed": Rule("growth", "native", "Managed memory on {device}"),
+    "private_pool": Rule("growth", "tensor", "Memory in private pools on {device}"),
     "stranded": Rule("fragmentation", "tensor", "Reserved but unused memory on {device}", must_settle=False),
     "inactive_split": Rule(
         "fragmentation", "tensor", "Memory in unusable gaps on {device}", must_settle=False
@@ -71,6 +72,7 @@ _SYMPTOM_OF = {
     "thread": ("process",),
     "fd": ("process",),
     "shared": ("process", "fd", "pinned"),
+    "private_pool": ("tensor",),
     "stranded": ("tensor",),
     "inactive_split": ("tensor", "stranded"),
 }

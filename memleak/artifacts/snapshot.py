@@ -61,9 +61,16 @@ def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: 
     places = Places(read_source=False)  # the files are another machine's
     totals, live = snapshot.totals(device), _live_by_place(snapshot, device, places)
     reserved, active, gaps = totals["reserved_bytes"], totals["active_bytes"], totals["inactive_split_bytes"]
-    whole, used, split, cached = map(format_bytes, (reserved, active, gaps, reserved - active - gaps))
+    pools = snapshot.private_pools(device)
+    gaps -= pools.inactive_split
+    plain = reserved - active - gaps - pools.idle
+    whole, used, split, cached = map(format_bytes, (reserved, active, gaps, plain))
     parts = f"{used} is in use, {split} lies in gaps between blocks, and {cached} is plain cache"
     notes = [f"Of {whole} reserved, {parts}."]
+    if pools.idle:
+        notes.append(
+            f"Another {format_bytes(pools.idle)} is held by private pools, of CUDA graphs or a MemPool."
+        )
     if not any(place.frame for place in live):
         notes.append("It has no stacks. Call torch.cuda.memory._record_memory_history() before the work.")
     for size, stack in snapshot.out_of_memory_events(device)[-3:]:

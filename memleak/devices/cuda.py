@@ -1,6 +1,7 @@
 """Tensor bytes on a GPU, from the caching allocator. Reading them needs no synchronisation."""
 
 import functools
+import mmap
 import os
 import pickle
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from memleak.devices.base import Counters, TensorProbe
 from memleak.devices.cuda_events import AllocatorEvents
 from memleak.devices.cuda_history import history, is_native, take_snapshot
+from memleak.devices.cuda_pools import PrivatePools
 from memleak.devices.cuda_snapshot import Snapshot
 from memleak.devices.nvml import DriverMemory, managed_bytes
 from memleak.model.files import replacing
@@ -81,6 +83,7 @@ class CudaProbe(TensorProbe):
         self.index = index
         self.device = f"cuda:{index}"
         self._driver: DriverMemory | None = None
+        self._pools = PrivatePools(index)
         self._refusal: str | None = None
         self._backend: str | None = None
         self._peak_traced_since = 0
@@ -148,6 +151,9 @@ class CudaProbe(TensorProbe):
         if stats and self._backend == "native":
             counters |= {name: _current(stats, f"{name}_bytes") for name in ("active", "inactive_split")}
             counters |= {"retries": int(stats["num_alloc_retries"]), "ooms": int(stats["num_ooms"])}
+            pools = self._pools.read(stats)
+            counters |= {"private_pool": pools.reserved, "private_idle": pools.idle}
+            counters["inactive_split"] -= pools.inactive_split
         if self.is_in_use():
             if self._driver is None:
                 uuid = getattr(torch.cuda.get_device_properties(self.index), "uuid", None)
@@ -165,6 +171,8 @@ class CudaProbe(TensorProbe):
         }
         if _events and stats:
             metrics["workspace_bytes"] = _events.totals(self.index).most_workspace
+        if stats and self._backend == "native" and (pools := self._pools.read(stats).reserved):
+            metrics["private_pool_bytes"] = pools
         if managed := managed_bytes(self.index):
             metrics["managed_bytes"] = managed
         return metrics
@@ -244,7 +252,7 @@ def _is_caching_off() -> bool:
 
 
 def pinned_bytes() -> tuple[int, int] | None:
-    """Return the pinned host memory that is in use and that torch holds, where this torch reports them."""
+    """Return the pinned host memory that is in use and the most that is mapped, if this torch reports them."""
     read = getattr(torch.cuda, "host_memory_stats_as_nested_dict", None)
     stats = read() if read else {}
     kinds = ("active", "allocated") if "active_bytes" in stats else ("allocated", "reserved")
@@ -252,4 +260,6 @@ def pinned_bytes() -> tuple[int, int] | None:
     if not all(name in stats for name in names):
         return None
     used, held = (int(stats[name]["current"]) for name in names)
-    return min(used, held), held  # from torch 2.8 to 2.11, the first misses frees
+    blocks = int(stats.get("num_host_alloc", 0)) - int(stats.get("num_host_free", 0))
+    # From torch 2.8 to 2.11, the first misses frees. A small block is mapped as a whole page.
+    return min(used, held), held + blocks * mmap.PAGESIZE

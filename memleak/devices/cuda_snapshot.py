@@ -4,13 +4,21 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from memleak.model.stacks import BACKWARD, Block, Stack
 
 _NATIVE_FILE = re.compile(r"^$|^\?\?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|so[.\d]*|tcc|inc)$")
 _AUTOGRAD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+)::apply")
 _UNKNOWN_CALLER: Stack = (("<autograd thread>", 0, "backward"),)
+
+
+class PoolBytes(NamedTuple):
+    """What the private pools of one GPU hold."""
+
+    reserved: int = 0
+    idle: int = 0  # in no live block. A graph's replay works in these
+    inactive_split: int = 0
 
 
 class Snapshot:
@@ -52,6 +60,12 @@ class Snapshot:
                 totals["requested"] += block.get("requested_size", block["size"])
                 totals["allocated"] += block["size"] * (block["state"] == "active_allocated")
         return {f"{name}_bytes": size for name, size in totals.items()}
+
+    def private_pools(self, device: int) -> PoolBytes:
+        private = [segment for segment in self._segments if any(segment.get("segment_pool_id", ()))]
+        totals = Snapshot({"segments": private}).totals(device)
+        reserved = totals["reserved_bytes"]
+        return PoolBytes(reserved, reserved - totals["active_bytes"], totals["inactive_split_bytes"])
 
     def out_of_memory_events(self, device: int) -> list[tuple[int, Stack]]:
         """Return the size and the stack of each request that failed."""

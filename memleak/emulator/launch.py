@@ -14,9 +14,7 @@ from memleak.processes.ranks import LONE_RANK, rank_environments
 
 _CHOICE = "MEMLEAK_EMULATOR_CHOICE"
 _TORCH_SETTINGS = {
-    # cuDNN's graph interface is not emulated, so convolutions take the older one, and attention torch's own.
-    "TORCH_CUDNN_V8_API_DISABLED": "1",
-    "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
+    "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # cuDNN's attention is not emulated, so torch's own is taken
     # Kernels that torch generates in Python would go round the operators that compute values.
     "TORCH_DISABLE_NATIVE_JIT": "1",
     "TORCH_DISABLE_NATIVE_AOT": "1",
@@ -90,6 +88,12 @@ def emulated_card() -> str | None:
     return emulation.card.name if emulation else None
 
 
+def card_environment(card: Card) -> dict[str, str]:
+    """Return how the driver is told of a card."""
+    figures = f"{card.capacity} {card.capability} {card.multiprocessors}"
+    return {"MEMLEAK_EMULATOR_CARD": f"{figures} {card.product} (emulated)"}
+
+
 def environment_for(emulation: Emulation, outer: Mapping[str, str]) -> dict[str, str]:
     """Return the environment in which any program gets the emulated GPU. Builds it on first use."""
     from memleak.emulator.build import DRIVER, build_emulator
@@ -106,10 +110,8 @@ def environment_for(emulation: Emulation, outer: Mapping[str, str]) -> dict[str,
         environment |= emulation.world.environment(emulation.gpus or 1)
     preloaded = [name for name in re.split("[: ]", outer.get("LD_PRELOAD", "")) if Path(name).name != DRIVER]
     preloaded.append(DRIVER if " " in str(folder) else str(folder / DRIVER))  # the list is split at spaces
-    figures = f"{card.capacity} {card.capability} {card.multiprocessors}"
-    return environment | _TORCH_SETTINGS | {
+    return environment | _TORCH_SETTINGS | card_environment(card) | {
         _CHOICE: emulation.gpu,
-        "MEMLEAK_EMULATOR_CARD": f"{figures} {card.product} (emulated)",
         "MEMLEAK_EMULATOR_VALUES": emulation.values,
         "LD_PRELOAD": ":".join(filter(None, preloaded)),
         "LD_LIBRARY_PATH": ":".join(filter(None, [str(folder), outer.get("LD_LIBRARY_PATH")])),

@@ -10,6 +10,7 @@ from types import FrameType
 
 from memleak.model.results import Values
 from memleak.model.stacks import is_harness_file, is_user_file, stack_of
+from memleak.model.units import format_bytes
 
 _SHOWN = 4  # subjects in one note
 
@@ -24,7 +25,9 @@ class Omission(enum.IntEnum):
     WORKSPACE = 4
     GUESSED = 5
     MANAGED = 6
-    INHERITED = 7  # an operator was given a value that was unknown already
+    HEURISTIC = 7  # the subject of these two is a convolution's margin of error, in bytes
+    ESTIMATED = 8
+    INHERITED = 9  # an operator was given a value that was unknown already
 
 
 Omissions = Counter[tuple[Omission, str]]  # how often each operator, call or line was concerned
@@ -77,7 +80,20 @@ def describe(omissions: Omissions) -> list[str]:
         if shown:
             rest = f" and {len(subjects) - len(shown)} more" if shown != subjects else ""
             notes.append(sentence.format(", ".join(shown) + rest))
+    if margin := convolution_margin(omissions):
+        is_estimated = any(kind == Omission.ESTIMATED for kind, _ in omissions)
+        source = "estimates, since cuDNN could not be asked" if is_estimated else "from cuDNN's heuristics"
+        notes.append(
+            f"The workspaces of convolutions are {source}. "
+            f"A real card may choose other engines, so allow {format_bytes(margin)} either way on a peak."
+        )
     return notes
+
+
+def convolution_margin(omissions: Omissions) -> int:
+    """Return by how many bytes the workspace of one convolution may differ on a real card."""
+    kinds = (Omission.HEURISTIC, Omission.ESTIMATED)
+    return max((int(subject) for kind, subject in omissions if kind in kinds), default=0)
 
 
 def current_line() -> str:

@@ -69,5 +69,6 @@ class TensorUsage:
             # Reserved bytes that not even this run's busiest moment needed, which plain cache does not raise.
             overhead = counters["allocated"] - self.live - self._zero  # rounding and workspaces
             self._most_needed = max(self._most_needed, self.meter.highest + overhead)
-            counters["stranded"] = max(0, counters["reserved"] - self._most_needed)
+            usable = counters["reserved"] - counters.pop("private_idle", 0)
+            counters["stranded"] = max(0, usable - self._most_needed)
         return counters

@@ -7,6 +7,7 @@ import torch
 from memleak.devices.base import TensorProbe
 from memleak.devices.host_memory import available_bytes
 from memleak.model.results import UNDECIDED, Result
+from memleak.model.units import format_bytes
 from memleak.recording.sampler import Sampler
 
 
@@ -22,6 +23,9 @@ def facts_of(name: str, sampler: Sampler, device: str) -> tuple[Result, list[str
     probe = sampler.usage[device].probe
     draft, doubts = draft_for(name, probe), list[str]()
     draft.metrics.update(probe.other_metrics() | sampler.recorded)
+    if pools := draft.metrics.get("private_pool_bytes"):
+        held = f"Private pools, of CUDA graphs or a MemPool, hold {format_bytes(pools)}"
+        draft.notes.append(f"{held}. Replaying a graph moves no counter, so the peaks leave that out.")
     for other, usage in sampler.usage.items():
         if other == device or not usage.probe.is_gpu or usage.was_used:
             doubts += filter(None, [usage.meter.blind_spot()])

@@ -81,5 +81,19 @@ def qwen3_8b():
     return {"loaded": loaded, "peak_allocated": torch.cuda.max_memory_allocated()}
 
 
+def convolution_workspaces():
+    found = {}
+    for dtype, batch, channels, size in [("bfloat16", 2, 64, 128), ("float32", 2, 64, 128), ("float32", 4, 128, 64)]:
+        options = {"dtype": getattr(torch, dtype), "device": "cuda"}
+        images = torch.randn(batch, channels, size, size, **options)
+        weight = torch.randn(channels, channels, 3, 3, **options)
+        torch.cuda.reset_peak_memory_stats()
+        output = F.conv2d(images, weight, padding=1)
+        found[f"{dtype} {channels}"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del images, weight, output
+        torch.cuda.empty_cache()
+    return found
+
+
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]]()))

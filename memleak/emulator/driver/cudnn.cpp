@@ -1,5 +1,4 @@
-// cuDNN's descriptor interface, as far as torch reads anything back. No workspace is modelled: the wrapper
-// of `convolution` says so, since torch also goes round this interface for some types.
+// cuDNN's older interface, as far as torch reads anything back. No workspace is modelled here.
 #include <algorithm>
 #include <vector>
 
@@ -85,11 +84,28 @@ int cudnnGetTensorNdDescriptor(const Shape* shape, int room, int* type, int* ran
     return one_algorithm(count, out);                                                                      \
   }                                                                                                        \
   int cudnnGetConvolution##direction##WorkspaceSize(void*, void*, void*, void*, void*, int, size_t* out) { \
-    return *out = 0, 0;                                                                                    \
+    return *out = 0, memleak_emulator_no_workspace("convolutions");                                        \
   }
 CONVOLUTION(Forward)
 CONVOLUTION(BackwardData)
 CONVOLUTION(BackwardFilter)
+
+// stubs.py could write these only where cuDNN's headers are installed.
+static int none_for_batch_norm(size_t* out) {
+  return *out = 0, memleak_emulator_no_workspace("batch normalisation");
+}
+int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(void*, int, int, void*, void*, void*, void*,
+                                                             void*, size_t* out) {
+  return none_for_batch_norm(out);
+}
+int cudnnGetBatchNormalizationBackwardExWorkspaceSize(void*, int, int, void*, void*, void*, void*, void*,
+                                                      void*, void*, size_t* out) {
+  return none_for_batch_norm(out);
+}
+int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(void*, int, int, void*, void*, size_t* out) {
+  return none_for_batch_norm(out);
+}
+int cudnnDropoutGetStatesSize(void*, size_t* out) { return *out = 0, memleak_emulator_no_workspace(__func__); }
 
 int cudnnCreateRNNDescriptor(Network** out) { return *out = new Network{}, 0; }
 int cudnnDestroyRNNDescriptor(Network* network) { return delete network, 0; }

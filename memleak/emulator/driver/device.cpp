@@ -1,4 +1,4 @@
-// The cards, as the environment describes them, and their streams and events.
+// The cards, as the environment describes them.
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <link.h>
@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -126,16 +125,6 @@ bool wrap_operators() {
 }
 
 int check(int device) { return device >= 0 && device < device_count() ? 0 : fail(kInvalidDevice); }
-
-struct Stream {
-  int priority, device;
-};
-
-struct Event {
-  std::chrono::steady_clock::time_point recorded;
-};
-
-bool is_default(const Stream* stream) { return reinterpret_cast<uintptr_t>(stream) <= 2; }
 
 }  // namespace
 
@@ -263,44 +252,4 @@ int cuCtxGetCurrent(intptr_t* out) { return *out = current_device() + 1, 0; }
 int cuCtxSetCurrent(intptr_t context) { return context ? cudaSetDevice(context - 1) : 0; }
 int cuCtxGetDevice(int* out) { return cudaGetDevice(out); }
 int cuCtxGetLimit(size_t* out, int) { return *out = 0, 0; }
-
-// Work is done when the call that queues it returns, so nothing ever waits.
-int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return *least = 0, *greatest = -5, 0; }
-int cudaStreamCreateWithPriority(Stream** out, unsigned, int priority) {
-  return *out = new Stream{priority, current_device()}, 0;
-}
-int cudaStreamCreateWithFlags(Stream** out, unsigned flags) {
-  return cudaStreamCreateWithPriority(out, flags, 0);
-}
-int cudaStreamCreate(Stream** out) { return cudaStreamCreateWithPriority(out, 0, 0); }
-int cudaStreamDestroy(Stream* stream) {
-  if (!is_default(stream)) delete stream;
-  return 0;
-}
-int cudaStreamGetPriority(Stream* stream, int* out) {
-  return *out = is_default(stream) ? 0 : stream->priority, 0;
-}
-int cudaStreamGetDevice(Stream* stream, int* out) {
-  return *out = is_default(stream) ? device_here : stream->device, 0;
-}
-int cudaStreamIsCapturing(Stream*, int* status) { return *status = cudaStreamCaptureStatusNone, 0; }
-int cudaStreamGetCaptureInfo(Stream* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
-int cudaStreamGetCaptureInfo_v2(Stream* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
-int cudaStreamGetCaptureInfo_v3(Stream* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
-int cudaLaunchHostFunc(Stream*, void (*function)(void*), void* data) { return function(data), 0; }
-int cudaStreamAddCallback(Stream* stream, void (*function)(Stream*, int, void*), void* data) {
-  return function(stream, 0, data), 0;
-}
-
-int cudaEventCreate(Event** out) { return *out = new Event, 0; }
-int cudaEventCreateWithFlags(Event** out) { return cudaEventCreate(out); }
-int cudaEventDestroy(Event* event) { return delete event, 0; }
-int cudaEventRecord(Event* event) { return event->recorded = std::chrono::steady_clock::now(), 0; }
-int cudaEventRecordWithFlags(Event* event) { return cudaEventRecord(event); }
-int cudaEventElapsedTime(float* out, Event* start, Event* end) {
-  return *out = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count(), 0;
-}
-int cudaEventElapsedTime_v2(float* out, Event* start, Event* end) {
-  return cudaEventElapsedTime(out, start, end);
-}
 }

@@ -9,7 +9,7 @@ namespace emulator {
 
 // Error numbers, which CUDA's runtime and driver share.
 constexpr int kInvalidValue = 1, kOutOfMemory = 2, kNotInitialised = 3, kNoDevice = 100, kInvalidDevice = 101,
-              kNotSupported = 801;
+              kNotSupported = 801, kCaptureUnsupported = 900, kCaptureInvalidated = 901;
 constexpr int kMaxDevices = 64;
 
 struct Card {
@@ -36,13 +36,16 @@ int fail(int error);
 const char* error_text(int error);
 
 // What a result must say about the emulation. notes.py has the same list.
-enum class Note { Skipped, NotComputed, UnknownRead, Refused, Workspace, Guessed, Managed, Inherited };
+enum class Note {
+  Skipped, NotComputed, UnknownRead, Refused, Workspace, Guessed, Managed, Heuristic, Estimated, Inherited
+};
 void note(Note kind, const char* subject);
 // The subject is the user's line that is running.
 void note_line(Note kind);
 inline void note_unknown_read() { note_line(Note::UnknownRead); }
 // Calls a function of the `memleak.emulator` package, and copies out the string that it returns.
-bool call_python(const char* module, const char* function, char* out, size_t room);
+bool call_python(const char* module, const char* function, char* out, size_t room,
+                 const char* argument = nullptr);
 // Has start.py run, once, when the first library with kernels is loaded.
 void start_python_side();
 

@@ -248,6 +248,6 @@ int cudaMemPoolSetAttribute(Pool* pool, int which, void*) {
   if (which == cudaMemPoolAttrReservedMemHigh) pool->reserved_high = pool->used;
   return 0;
 }
-// No graph can be captured, so graphs hold nothing.
+// What a graph allocates under this allocator is counted in the pool.
 int cudaDeviceGetGraphMemAttribute(int, int, uint64_t* out) { return *out = 0, 0; }
 }

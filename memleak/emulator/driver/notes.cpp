@@ -56,8 +56,11 @@ void announce(Note kind, const char* subject, bool is_first_of_kind) {
       "the workspace of %s is not modelled",
       "the temporaries of %s are only approximate",
       "%s allocates managed memory, which takes none of the card's capacity",
+      "the workspaces of convolutions are from cuDNN's heuristics, and a real card may choose others",
+      "the workspaces of convolutions are estimates, since no cuDNN 9.8 or later could be asked",
   };
-  bool is_told_already = kind == Note::Inherited || (kind == Note::Skipped && !is_first_of_kind);
+  bool is_told_once = kind == Note::Skipped || kind == Note::Heuristic || kind == Note::Estimated;
+  bool is_told_already = kind == Note::Inherited || (is_told_once && !is_first_of_kind);
   const char* wanted = getenv("MEMLEAK_EMULATOR_ANNOUNCES");
   if (is_told_already || !wanted) return;
   if (!strcmp(wanted, "first read") && !(kind == Note::UnknownRead && is_first_of_kind)) return;
@@ -78,6 +81,8 @@ const char* error_text(int error) {
     case kNotInitialised: return "initialization error";
     case kNoDevice: return "no CUDA-capable device is detected";
     case kInvalidDevice: return "invalid device ordinal";
+    case kCaptureUnsupported: return "operation not permitted when stream is capturing";
+    case kCaptureInvalidated: return "operation failed due to a previous error during capture";
     default: return last_refusal;
   }
 }
@@ -93,13 +98,13 @@ void note(Note kind, const char* subject) {
   ++found->second;
 }
 
-bool call_python(const char* module, const char* function, char* out, size_t room) {
+bool call_python(const char* module, const char* function, char* out, size_t room, const char* argument) {
   if (!Py_IsInitialized || !Py_IsInitialized()) return false;
   int gil = PyGILState_Ensure();
   void *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   void* imported = PyImport_ImportModule((std::string("memleak.emulator.") + module).c_str());
-  void* returned = imported ? PyObject_CallMethod(imported, function, nullptr) : nullptr;
+  void* returned = imported ? PyObject_CallMethod(imported, function, argument ? "s" : nullptr, argument) : nullptr;
   const char* text = returned ? PyUnicode_AsUTF8AndSize(returned, nullptr) : nullptr;
   if (text) snprintf(out, room, "%s", text);
   Py_DecRef(returned);
@@ -155,7 +160,7 @@ int memleak_emulator_refuse(const char* name, int error) {
 }
 
 int memleak_emulator_no_workspace(const char* name) {
-  note(Note::Workspace, strstr(name, "BatchNormalization") ? "batch normalisation" : name);
+  note(Note::Workspace, name);
   return 0;
 }
 

@@ -29,7 +29,6 @@ struct Traits {
   bool shape_depends_on_values;
   bool returns_to_host;
   bool widens;  // the CPU's 16-bit kernel is far slower than its 32-bit one
-  bool is_convolution;
   bool is_random;
   bool decides;  // it is cheap, safe on any input, and of the kind that conditions are made of
   bool updates_statistics;
@@ -58,7 +57,7 @@ struct Traits {
     widens = is_one_of(name, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv",
                               "_addmm_activation"}) ||
              contains_one_of(name, {"conv", "attention", "cudnn"});
-    is_convolution = is_one_of(name, {"convolution", "_convolution", "convolution_backward"});
+    bool is_convolution = is_one_of(name, {"convolution", "_convolution", "convolution_backward"});
     decides =
         op.hasTag(at::Tag::pointwise) ||
         is_one_of(name, {"copy_", "fill_", "cat",          "all",      "any",      "sum",          "mean",

@@ -57,7 +57,6 @@ class Wrapper final : public c10::OperatorKernel {
     }
 
     c10::ArrayRef<IValue> results(stack->data() + base, stack->size() - base);
-    if (traits_.is_convolution) note(Note::Workspace, "convolutions");
     if (traits_.is_zeroing && zero(arguments[0].toTensor())) return;
     // What decides a shape, or goes to the host, is needed whatever its size.
     const bool steers = traits_.shape_depends_on_values || traits_.returns_to_host || operation.miscounted ||

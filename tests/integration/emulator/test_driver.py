@@ -150,18 +150,11 @@ def test_a_call_that_is_not_modelled_fails_and_is_named(omitted):
 
 @pytest.mark.parametrize(
     "name",
-    ["cudaMallocPitch", "cudaMalloc3D", "cuMemAllocHost_v2", "cudaGraphInstantiate", "cudaIpcOpenMemHandle",
+    ["cudaMallocPitch", "cudaMalloc3D", "cuMemAllocHost_v2", "cudaGraphAddNode", "cudaIpcOpenMemHandle",
      "cudnnBackendFinalize", "cusolverDnSgetrf_bufferSize", "cudaFromTheFuture", "nvshmem_malloc"],
 )  # fmt: skip
 def test_a_generated_function_that_could_matter_for_memory_refuses(name):
     assert "memleak_emulator_refuse" in write_stubs([name], [])
-
-
-def test_a_convolution_says_that_its_workspace_is_missing(omitted):
-    images = torch.ones(1, 2, 4, 4, device="cuda")
-    for dtype in (torch.float32, torch.bfloat16):
-        result = memleak.check(lambda: torch.conv2d(images.to(dtype), images.to(dtype)), steps=32)  # noqa: B023
-        assert any("workspace of convolutions" in note for note in result.notes)
 
 
 def test_the_cpus_work_for_the_card_is_not_counted_as_the_programs():
