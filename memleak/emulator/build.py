@@ -27,7 +27,9 @@ def build_emulator() -> Path:
                 f"Run {_CUDA_BUILD}."
             )
         sources = sorted([*_HERE.glob("*/*.cpp"), *_HERE.glob("*/*.h"), _HERE / "stubs.py", Path(__file__)])
-        folder = cache_folder().absolute() / f"emulator-{key_of(sources)}"
+        # The driver offers what the installed libraries do, so one built without them would not do for all.
+        name = f"emulator-{key_of(sources)}-{len(torch.nvidia_libraries())}"
+        folder = cache_folder().absolute() / name
         with ThreadPoolExecutor() as pool:
             builds = [
                 pool.submit(ensure_built, folder / DRIVER, lambda output: _build_driver(torch, output)),
