@@ -252,7 +252,7 @@ def _is_caching_off() -> bool:
 
 
 def pinned_bytes() -> tuple[int, int] | None:
-    """Return the pinned host memory that is in use and the most that is mapped, if this torch reports them."""
+    """Return the pinned host memory in use and the most that is mapped, if this torch reports them."""
     read = getattr(torch.cuda, "host_memory_stats_as_nested_dict", None)
     stats = read() if read else {}
     kinds = ("active", "allocated") if "active_bytes" in stats else ("allocated", "reserved")

@@ -66,7 +66,7 @@ def judge_difference(draft: Result, real: Mapping[str, int], emulated: Mapping[s
             f"{figure}: {real[figure]:,} B on the card, {emulated[figure]:,} B emulated, {error:+.2%}"
         )
         if abs(difference) > allowed:
-            message = f"The emulator's {figure} bytes are off by {difference:+,} B, and {allowed:,.0f} B is allowed."
+            message = f"The {figure} bytes are off by {difference:+,} B, and {allowed:,.0f} B is allowed."
             findings.append(Finding("limit", message, metric=f"{figure}_error", value=error))
     doubt = "This GPU is itself emulated, so the comparison proves nothing." if current_emulation() else None
     return decide(replace(draft, metrics=metrics, notes=notes, findings=findings), doubt=doubt)

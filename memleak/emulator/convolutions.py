@@ -57,7 +57,12 @@ def _start() -> socket.socket:
     with theirs:
         quiet = subprocess.DEVNULL
         subprocess.run(
-            command, stdin=theirs, stdout=quiet, stderr=quiet, env=environment, start_new_session=True
+            command,
+            stdin=theirs.fileno(),
+            stdout=quiet,
+            stderr=quiet,
+            env=environment,
+            start_new_session=True,
         )
     ours.settimeout(_SECONDS)
     return ours

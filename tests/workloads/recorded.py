@@ -82,17 +82,20 @@ def qwen3_8b():
 
 
 def convolution_workspaces():
-    found = {}
-    for dtype, batch, channels, size in [("bfloat16", 2, 64, 128), ("float32", 2, 64, 128), ("float32", 4, 128, 64)]:
+    from memleak.emulator.notes import convolution_margin, read_omissions
+
+    found = []
+    shapes = [("bfloat16", 2, 64, 128), ("float32", 2, 64, 128), ("float32", 4, 128, 64)]
+    for dtype, batch, channels, size in shapes:
         options = {"dtype": getattr(torch, dtype), "device": "cuda"}
         images = torch.randn(batch, channels, size, size, **options)
         weight = torch.randn(channels, channels, 3, 3, **options)
         torch.cuda.reset_peak_memory_stats()
         output = F.conv2d(images, weight, padding=1)
-        found[f"{dtype} {channels}"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        found.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
         del images, weight, output
         torch.cuda.empty_cache()
-    return found
+    return {"workspaces": found, "margin": convolution_margin(read_omissions())}
 
 
 if __name__ == "__main__":

@@ -39,3 +39,17 @@ def test_a_recording_is_reproduced(case):
         name: pytest.approx(size, rel=0.01 if name == "reserved" else 0.002)
         for name, size in recorded.items()
     }
+
+
+@pytest.mark.parametrize(
+    ("card", "recorded"),
+    [("rtx3090", [8_462_848, 8_536_576, 8_978_944]), ("rtx5090", [8_462_848, 16_925_184, 17_367_552])],
+)
+def test_a_convolutions_workspace_is_within_the_margin_that_is_reported(card, recorded):
+    """Another release of cuDNN may choose another engine, so only the bf16 one has to be the same."""
+    program = (WORKLOADS / "recorded.py", "convolution_workspaces")
+    done = memleak("emulate", "--gpu", card, sys.executable, *program)
+    assert done.code == 0, done.err
+    found = json.loads(done.out)
+    assert found["workspaces"][0] == recorded[0]
+    assert found["workspaces"] == pytest.approx(recorded, abs=found["margin"]) and found["margin"] < 20 * MIB
