@@ -1,4 +1,4 @@
-"""What measuring costs a workload that passes."""
+"""What measuring costs a workload that passes, and what the diagnosis costs one that leaks."""
 
 import subprocess
 import sys
@@ -26,6 +26,20 @@ torch.set_num_threads(1)
 step = mlp()
 for _ in range(10_000):
     step()
+"""
+LEAKING_SCRIPT = """
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+torch.set_num_threads(1)
+model = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=16, n_embd=32, n_layer=2, n_head=2))
+optimizer, kept = torch.optim.AdamW(model.parameters()), []
+for _ in range(1500):
+    tokens = torch.randint(256, (4, 16))
+    output = model(tokens, labels=tokens)
+    output.loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    kept.append(output.{})
 """
 
 
@@ -73,16 +87,24 @@ def test_the_fixed_cost_of_a_check(benchmark):
     assert later < first  # the probe is installed once
 
 
-def test_watch_against_the_bare_script(benchmark, tmp_path):
+@pytest.mark.parametrize(
+    ("code", "exit_code", "target"),
+    [
+        pytest.param(SMALL_SCRIPT, 0, 1.15, id="healthy"),
+        pytest.param(LEAKING_SCRIPT.format("logits.detach()"), 1, 1.5, id="tensors"),
+        pytest.param(LEAKING_SCRIPT.format("loss"), 1, 1.5, id="graphs"),
+    ],
+)
+def test_watch_against_the_bare_script(benchmark, tmp_path, code, exit_code, target):
     script = tmp_path / "train.py"
-    script.write_text(SMALL_SCRIPT)
-    commands, times = (Command(MEMLEAK, "watch", script), Command(SMALL_SCRIPT)), []
-    benchmark.pedantic(lambda: times.append(run_in_slices(*commands)), rounds=3)
+    script.write_text(code)
+    commands, times = (Command(MEMLEAK, "watch", script, exit_code=exit_code), Command(code)), []
+    benchmark.pedantic(lambda: times.append(run_in_slices(*commands)), rounds=2)
     watched, bare = map(mean, zip(*times, strict=True))
     report(
         benchmark, ratio=round(watched / bare, 3), seconds=round(watched, 2), reference_seconds=round(bare, 2)
     )
-    assert watched / bare <= 1.15
+    assert watched / bare <= target
 
 
 # An empty step leaves only memleak's own cost, so nothing hides a rise in it.

@@ -23,11 +23,13 @@ class Example:
     ranks: int = 1
     launcher: tuple[str, ...] = ()
     managed_bytes: int | None = None
+    cards: int | None = None
 
     def watch(self, label: str, *more: str) -> Run:
         script, *arguments = self.command.split()
         ranks = ("--ranks", str(self.ranks)) if self.ranks > 1 else ()
-        options = () if self.launcher else (*CARD, *ranks)
+        cards = ("--gpus", str(self.cards)) if self.cards else ()
+        options = () if self.launcher else (*CARD, *ranks, *cards)
         path = f"upstream/examples/{script}"
         return memleak(label, "watch", *options, path, *arguments, *more, launcher=self.launcher)
 
@@ -36,6 +38,7 @@ EXAMPLES = {
     "trainer": Example("transformers Trainer, peft LoRA", "trainer_lora.py", 4 * 16 * 256 * FLOAT32),
     # Two answers of twelve tokens, in four forward calls.
     "generate": Example("transformers generate", "generate.py", 2 * 12 * INT64 // 4),
+    "device-map": Example("transformers device_map", "device_map.py", 2 * 8 * 256 * FLOAT32, cards=2),
     "accelerate": Example("accelerate", "accelerate_loop.py", LOGITS * FLOAT32),
     "accelerate-launch": Example("accelerate launch", "accelerate_loop.py", LOGITS * FLOAT32, 2, ACCELERATE),
     "lightning": Example("Lightning", "lightning_classifier.py", LOGITS * FLOAT32),

@@ -78,8 +78,9 @@ def ci_project(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on PATH")
-def test_the_github_job_passes_actionlint(ci_project):
-    done = run(["actionlint", ".github/workflows/memory.yml"], cwd=ci_project)
+@pytest.mark.parametrize("job", ["memory", "gpu-memory"])
+def test_the_github_job_passes_actionlint(ci_project, job):
+    done = run(["actionlint", f".github/workflows/{job}.yml"], cwd=ci_project)
     assert (done.code, done.out + done.err) == (0, "")
 
 
