@@ -66,7 +66,8 @@ RULES = {
     ),
 }
 # The heap that comes with one kept thing: its Python object, its graph, its buffers.
-_HEAP_PER_KEPT = {"blocks": 64 * KIB, "fd": 16 * KIB, "thread": 64 * KIB, "process": MIB}
+_HEAP_PER_KEPT: dict[str, float] = {"blocks": 64 * KIB, "fd": 16 * KIB, "thread": 64 * KIB, "process": MIB}
+_HEAP_PER_KEPT["private_pool"] = 64 * KIB / (2 * MIB)  # for each byte, since a pool has 2 MiB or more
 # Growth of each key is a symptom when one of its values grows too.
 _SYMPTOM_OF = {
     "thread": ("process",),

@@ -19,6 +19,7 @@ from memleak.recording.records import Evidence, Plan, Status
 from memleak.recording.sampler import Sampler
 
 _HOST_SERIES = ("python", "native", "copied", "shared", "fd", "thread", "process")
+_DEVICE_SERIES = ("private_pool", "managed")  # no tensor accounts for these
 _ABOUT_HOLDERS = (
     *("retainers", "is_named", "hint", "bound", "is_cache"),
     *("graph_nodes", "is_plain", "local_depth", "is_library_local"),
@@ -110,6 +111,11 @@ class Diagnoser:
             return investigate_cycle(sampler.usage[suspect.device].probe, places, gap, sampler.collect)
         if suspect.is_seldom:
             return self._seldom.investigate(suspect, sampler.step, self.workload)
+        if can_step and suspect.name in _DEVICE_SERIES:
+            counters = sampler.usage[suspect.device].probe.other_counters
+            return investigate_host(
+                suspect, lambda: counters()[suspect.name], places, self.workload, sampler.collect, self._window
+            )
         if can_step and suspect.name in _HOST_SERIES:
             readers = sampler.host.readers | sampler.host.heaps
             read = readers.get("native" if suspect.name == "python" else suspect.name) or readers["python"]

@@ -1,4 +1,4 @@
-"""Diagnoses growth of the heaps, shared memory, descriptors, threads and processes."""
+"""Diagnoses growth that lies in no tensor: heaps, shared memory, GPU pools, descriptors and threads."""
 
 import re
 import tracemalloc
@@ -75,7 +75,7 @@ def investigate_host(
     holding.paths.clear()  # they would keep the objects on them alive
 
     if not is_heap:
-        evidence.hint = _HINTS[suspect.name]
+        evidence.hint = _HINTS.get(suspect.name)
     elif holding.nodes > 0 and through_graph:
         evidence.resource, evidence.hint = "graph", evidence.hint if evidence.hint == CREATE_GRAPH else DETACH
         count = min(wanted, 4 + 16 * weighed // holding.nodes)

@@ -19,6 +19,7 @@ def test_every_torch_cuda_call_fits_the_installed_torch():
                 if name.endswith("_record_memory_history"):  # it hands its arguments on
                     function = torch.cuda.memory._record_memory_history_impl
                 if not inspect.isbuiltin(function):  # those have no signature
-                    inspect.signature(function).bind(*node.args, **{k.arg: k.value for k in node.keywords})
+                    named = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+                    inspect.signature(function).bind(*node.args, **named)
                 calls += 1
     assert calls >= 20

@@ -46,6 +46,7 @@ def test_graphs_that_pile_up_are_not_called_fragmentation():
     kept = []
     (finding,) = memleak.check(lambda: kept.append(capture()), steps=40).findings
     assert (finding.kind, finding.per_step) == ("growth", 16 * MIB) and "private pools" in finding.message
+    assert "torch.zeros(size" in finding.sites[0].source and "kept" in finding.retainers[0]
 
 
 def test_graphs_that_are_dropped_pass():

@@ -52,6 +52,7 @@ def test_managed_memory_that_grows_is_a_finding_with_its_line():
     assert finding.message.startswith("Managed memory on cuda:0") and finding.per_step == 4096
     line = allocate_managed.__code__.co_firstlineno + 2
     assert any(f"test_libraries.py:{line}. It counts as managed_bytes" in note for note in result.notes)
+    assert finding.sites[0].line == line
 
 
 @pytest.mark.parametrize(("decouples", "optimizer"), [(0, torch.optim.Adam), (1, torch.optim.AdamW)])
