@@ -1,6 +1,7 @@
 """Diagnoses growth that lies in no tensor: heaps, shared memory, GPU pools, descriptors and threads."""
 
 import re
+import sys
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from memleak.diagnosis.sites import Places
 from memleak.diagnosis.walk import Walk, find_roots
 from memleak.diagnosis.weights import BUFFERS, add_growing_holders, weigh
 from memleak.model.results import COUNTED_RESOURCES
-from memleak.model.stacks import Stack, is_harness_file
+from memleak.model.stacks import Stack, is_harness_file, stack_of
 from memleak.recording.records import Evidence
 
 _TRACEMALLOC_FRAMES = 24
@@ -49,7 +50,10 @@ def investigate_host(
         steps, gained = yield from changes_by_line(2, read, PHASE_SECONDS)
         least = 0.25 * suspect.trend.per_step * steps  # the diagnosis itself copies some pages
         gained = Counter({line: size for line, size in gained.items() if size > least})
-        return _with_sites(Evidence(), suspect, places, steps, gained)
+        # The parent's lines are still on the stack, and get what the child's libraries copy.
+        inherited = stack_of(sys._getframe())
+        own = Counter({line: size for line, size in gained.items() if line[0] not in inherited})
+        return _with_sites(Evidence(), suspect, places, steps, own or gained)
     evidence, steps, gained = Evidence(), 0, Counter[Stack]()
     # The libraries' globals take seconds to weigh, so they wait until the nearer names have failed.
     for into_libraries in (False, True):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from memleak.diagnosis.notebook_names import cell_name
 from memleak.model.results import Site
-from memleak.model.stacks import BACKWARD, Frame, Stack, is_user_file, without_harness
+from memleak.model.stacks import BACKWARD, Frame, Stack, is_generated, is_user_file, without_harness
 from memleak.recording.records import Evidence
 
 MAX_SITES = 20
@@ -89,6 +89,8 @@ def _describe_library_frame(frame: Frame) -> str:
     file, line, function = frame
     if file == BACKWARD:
         return f"the backward pass ({function})" if function else "the backward pass"
+    if is_generated(file):
+        return "torch.compile"
     short = re.split(r"-packages/|/lib/python[0-9.]+/", file)[-1]
     return f"{short}:{line}"
 

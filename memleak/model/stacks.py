@@ -48,10 +48,14 @@ def is_user_file(file: str) -> bool:
         return not is_harness_file(file)
     if file[:1] in ("", "<"):
         return file.startswith(("<stdin", "<ipython", "<python-input", "<doctest"))
-    if _GENERATED.search(file):
+    if is_generated(file):
         return False
     is_launcher = os.path.basename(file) in _LAUNCHERS
     return not (is_launcher or file.startswith(_STANDARD_LIBRARY) or _INSTALLED.search(file))
+
+
+def is_generated(file: str) -> bool:
+    return bool(_GENERATED.search(file))
 
 
 def waits_for_other_ranks(innermost_file: str) -> bool:

@@ -15,7 +15,7 @@ TOO_LARGE = """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Tanh()).to(device)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    for size in [1, 1, 2**40]:
+    for size in [1, 1, 2**38]:  # from 2**60 bytes on, torch refuses before it asks the allocator
         hidden = model(torch.zeros(256, 1024, device=device))
         hidden.repeat(size, 1).sum().backward()
         optimizer.step()
@@ -86,7 +86,7 @@ def test_an_out_of_memory_error_has_one(tmp_path, options):
     assert found["categories"]["activations"] >= 2**20
     if "--breakdown" in options:
         assert found["moment"] == "out-of-memory" and 7 in [site["line"] for site in found["sites"]]
-        assert found["refused_bytes"] == (2**60 if "cuda" in options else None)
+        assert found["refused_bytes"] == (2**58 if "cuda" in options else None)
     else:
         assert found["moment"] == "after-out-of-memory" and "--breakdown" in " ".join(result["notes"])
 
