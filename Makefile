@@ -20,7 +20,7 @@ MATRIX ?= 3.10:2.6.0 3.13:2.14.1 3.14:2.10.0
 EMULATOR_MATRIX ?= 2.6.0 2.9.1 2.11.0 2.16.0
 
 .PHONY: run test test-unit test-slow slow-cpu slow-gpu lint gate baseline
-.PHONY: bench bench-rivals bench-bugs upstream libraries matrix emulator-matrix test-gpu
+.PHONY: bench bench-rivals bench-bugs upstream libraries matrix emulator-matrix test-gpu test-action
 
 run: $(READY)  ## Catch the five upstream faults and clear their fixes
 	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
@@ -43,7 +43,7 @@ test-unit: $(READY)  ## Run the tests that start no process
 test-slow: slow-cpu slow-gpu  ## Run the slow tests: the corpus, on the CPU and on the emulator, and a few more
 
 slow-cpu: $(READY)
-	$(BIN)/python -m pytest -m "slow and not cuda and not emulator" $(ARGS)
+	$(BIN)/python $(TEST) -m "slow and not cuda and not emulator" $(ARGS)
 
 slow-gpu: $(READY)
 	$(BIN)/python -m pytest -m "slow and (cuda or emulator)" $(EMULATED) $(ARGS)
@@ -77,6 +77,9 @@ upstream: $(READY)  ## Reproduce the faults in the released libraries, on the CP
 
 libraries: $(READY)  ## Run each library's example on an emulated card, as it is and with a planted leak
 	$(BIN)/python upstream/libraries.py $(ARGS)
+
+test-action: $(READY)  ## Run the composite action's steps in a new environment, which downloads torch's wheel
+	$(BIN)/python -m pytest -s action $(ARGS)
 
 matrix: $(addprefix matrix-,$(subst :,-,$(MATRIX)))  ## Test the oldest and newest Python and torch
 

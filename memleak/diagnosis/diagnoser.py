@@ -114,7 +114,12 @@ class Diagnoser:
         if can_step and suspect.name in _DEVICE_SERIES:
             counters = sampler.usage[suspect.device].probe.other_counters
             return investigate_host(
-                suspect, lambda: counters()[suspect.name], places, self.workload, sampler.collect, self._window
+                suspect,
+                lambda: counters()[suspect.name],
+                places,
+                self.workload,
+                sampler.collect,
+                self._window,
             )
         if can_step and suspect.name in _HOST_SERIES:
             readers = sampler.host.readers | sampler.host.heaps

@@ -13,21 +13,25 @@ def results():
     return measured("run", FILE).by_function
 
 
+@pytest.mark.slow
 def test_a_loop_through_a_nodes_hook(results):
     finding = only_finding(results["hook_on_a_node"])
     assert "record_norm" in finding["retainers"][0] and "hook on a grad_fn" in finding["hint"]
 
 
+@pytest.mark.slow
 def test_gradients_that_were_made_with_their_graph(results):
     assert "create_graph=True" in only_finding(results["gradients_with_graphs"])["hint"]
 
 
+@pytest.mark.slow
 def test_growth_that_speeds_up_says_so(results):
     finding = only_finding(results["prefixes"])
     assert "ever faster" in finding["message"] and finding["per_step"] == pytest.approx(4 * 256, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["native", "native_beside_a_log"])
+@pytest.mark.slow
 def test_native_growth_is_called_native(results, name):
     finding = only_finding(results[name])
     assert (finding["resource"], finding["sites"][0]["source"]) == ("native", "malloc(2048)")

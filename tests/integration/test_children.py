@@ -20,16 +20,17 @@ def assert_is_the_datasets_cache(result):
     assert {series["process"] for series in result["series"]} == {None, finding["process"]}
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", ["fork", *(pytest.param(m, marks=slow) for m in ("forkserver", "spawn"))])
 def test_a_leak_in_loader_workers_is_one_finding_with_its_line(method):
     assert_is_the_datasets_cache(watch("loader", method))
 
 
+@slow
 def test_run_follows_them_too():
     assert_is_the_datasets_cache(measured("run", f"{SCRIPT}:scenario").result)
 
 
-@pytest.mark.slow
+@slow
 def test_workers_that_restart_each_epoch_are_no_leak():
     result = watch("restarted")
     assert result["verdict"] == "pass", result["reason"] or result["findings"]
@@ -50,6 +51,7 @@ def test_the_same_data_in_an_array_passes():
     assert result["verdict"] == "pass", result["reason"] or result["findings"]
 
 
+@slow
 def test_a_pool_worker_that_keeps_python_objects():
     finding = only_finding(watch("pool"))
     assert (finding["process"], finding["resource"]) == ("ForkPoolWorker-1", "python")

@@ -16,6 +16,7 @@ FIVE = [
 ]
 
 
+@pytest.mark.slow
 def test_the_built_ins_are_caught_and_their_fixes_are_clean():
     done = measured("run", *FIVE, "--device", "cuda")
     assert done.code == 0, done.err

@@ -133,6 +133,7 @@ def test_never_benchmarks(benchmark):
     assert saved["test_leaks"]["extra_info"]["memleak_tensor_per_step"] == 40
 
 
+@pytest.mark.slow
 def test_a_baseline_gates_the_tests(pytester, monkeypatch):
     pytester.makepyfile(
         """

@@ -15,6 +15,7 @@ def passes(tmp_path, script, **options):
     assert done.code == 0, done.err
 
 
+@pytest.mark.slow
 def test_the_allocator_counts_across_threads_and_forks(tmp_path):
     passes(
         tmp_path,

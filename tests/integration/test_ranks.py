@@ -41,6 +41,7 @@ def test_all_ranks_run_longer_together_and_the_leak_is_pinned_to_one():
     assert_rank_1_leaks(done.results)
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_is_named():
     causes = {
         "raises": "ZeroDivisionError",

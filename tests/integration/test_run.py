@@ -94,6 +94,7 @@ def test_nan_fails_and_the_json_stays_strict(tmp_path):
     assert "NaN" not in done.out.replace("is NaN.", "")
 
 
+@pytest.mark.slow
 def test_runs_are_seeded_and_threads_are_fixed(tmp_path):
     write(
         tmp_path / "w.py",

@@ -73,6 +73,7 @@ def test_a_schedulers_signal_ends_the_script_and_not_the_report(tmp_path, send, 
 
 
 @pytest.mark.parametrize(("send", "name"), [(os.kill, "SIGUSR1"), (os.killpg, "SIGINT")])
+@pytest.mark.slow
 def test_a_signal_reaches_the_scripts_handler_once(tmp_path, send, name):
     with trained(tmp_path, "handles") as job:
         send(job.pid, signal.Signals[name])

@@ -162,6 +162,7 @@ def project(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_an_ignored_site_is_noted_and_hides_no_other(project):
     targets = [f"app.py:{name}" for name in ("library_only", "heap_only", "both", "called_back")]
     results = measured("run", *targets, "--ignore", "vendor.cache", cwd=project).by_function

@@ -29,12 +29,14 @@ def test_the_script_runs_as_it_would_alone_and_epochs_raise_no_alarm(tmp_path):
 
 
 @pytest.mark.parametrize("habit", ["in-backward", "fork", "compile"])
+@pytest.mark.slow
 def test_a_leak_is_found_with_one_step_per_forward_call(habit):
     done = watch(habit, "leak")
     assert (done.code, done.result["steps"]) == (1, 180)
     assert_is_the_planted_leak(done.result)
 
 
+@pytest.mark.slow
 def test_spawned_loader_workers_run():
     done = watch("spawn")
     assert (done.result["steps"], done.result["verdict"]) == (180, "pass") and "__main__" in done.err
@@ -49,6 +51,7 @@ def test_steps_stops_the_script():
 
 
 @pytest.mark.parametrize("habit", ["ctrl-c", "oom"])
+@pytest.mark.slow
 def test_an_interrupted_or_exhausted_script_is_still_diagnosed(habit):
     done = watch(habit, "leak")
     assert (done.code, done.result["steps"]) == (1, 170)
@@ -58,6 +61,7 @@ def test_an_interrupted_or_exhausted_script_is_still_diagnosed(habit):
 @pytest.mark.parametrize(
     ("habit", "cause"), [("raise", "raised ValueError"), ("exit", "sys.exit(7)"), ("hang", "timed out")]
 )
+@pytest.mark.slow
 def test_the_scripts_failure_is_its_own(habit, cause):
     done = watch(habit, flags=["--timeout", 12] if habit == "hang" else [])
     assert (done.code, done.result["verdict"], done.result["steps"]) == (3, "error", 170)
@@ -74,6 +78,7 @@ def test_steps_can_be_marked_by_hand():
 @pytest.mark.parametrize(
     ("name", "steps"), [("train_batch", 180), ("Head", 260), ("torch.nn.functional:mse_loss", 180)]
 )
+@pytest.mark.slow
 def test_step_on_picks_a_function_or_a_module(name, steps):
     result = watch(flags=["--step-on", name]).result
     assert (result["steps"], result["counted"]) == (steps, f"calls of {name}")
@@ -126,6 +131,7 @@ def test_bad_usage_exits_2(arguments, message):
     assert done.code == 2 and message in done.err
 
 
+@pytest.mark.slow
 def test_its_own_memory_stays_bounded_over_a_million_steps(tmp_path):
     script = """
         import memleak, psutil, torch

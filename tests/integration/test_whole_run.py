@@ -18,7 +18,7 @@ def source_of(finding):
     "function",
     [
         *(pytest.param(name, marks=slow) for name in ("late", "epochs", "evaluation")),
-        "evaluation_in_a_call",
+        pytest.param("evaluation_in_a_call", marks=slow),
         "generation",
     ],
 )
@@ -37,6 +37,7 @@ def test_a_leak_that_starts_late():
     assert "hard_examples" in finding["retainers"][0]
 
 
+@slow
 def test_a_leak_once_an_epoch_has_its_period_and_line():
     finding = only_finding(watch("epochs", "leak"))
     assert (finding["period"], finding["per_step"]) == (60, 2000)
@@ -71,6 +72,7 @@ def test_a_leak_under_a_sawtooth():
     assert finding["per_step"] == pytest.approx(64, rel=0.3) and "torch.cat" in source_of(finding)
 
 
+@slow
 def test_a_log_of_plain_data_is_a_note_with_its_line():
     result = watch("log")
     assert result["verdict"] == "pass", result["reason"] or result["findings"]

@@ -194,6 +194,7 @@ print("checked")
 
 
 @pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_nothing_temporary_is_made_on_the_source_device(device):
     if device == "sim" and (reason := sim.unavailable_reason()):
         pytest.skip(reason)

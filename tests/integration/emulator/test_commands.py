@@ -187,6 +187,7 @@ def test_values_chooses_what_is_computed(tmp_path, values, function, expected):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_a_gate_keeps_emulated_and_real_figures_apart_unless_asked(tmp_path):
     write(tmp_path / "job.py", JOB)
     write(
@@ -213,6 +214,7 @@ def test_a_gate_keeps_emulated_and_real_figures_apart_unless_asked(tmp_path):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_ranks_get_a_card_each_and_train_as_under_gloo(tmp_path):
     script = """
         import os, torch
@@ -247,6 +249,7 @@ def test_ranks_get_a_card_each_and_train_as_under_gloo(tmp_path):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_run_gives_each_rank_a_card_unless_told_otherwise(tmp_path):
     write(tmp_path / "job.py", JOB)
     command = ["run", "job.py:healthy", "--gpu", "t4", "--ranks", 2, "--steps", 32, "--json", "-"]

@@ -125,7 +125,6 @@ def test_transformers_loads_a_model_too_large_for_the_host_from_headers(tmp_path
         on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         print(json.dumps([end, torch.cuda.memory_allocated(), on_host]))
     """
-    pytest.importorskip("accelerate")
     done = command("emulate", sys.executable, write(tmp_path / "load.py", script), cwd=tmp_path)
     assert done.code == 0, done.err
     weights, on_card, on_host = json.loads(done.out)

@@ -45,6 +45,7 @@ def test_a_recording_is_reproduced(case):
     ("card", "recorded"),
     [("rtx3090", [8_462_848, 8_536_576, 8_978_944]), ("rtx5090", [8_462_848, 16_925_184, 17_367_552])],
 )
+@pytest.mark.slow
 def test_a_convolutions_workspace_is_within_the_margin_that_is_reported(card, recorded):
     """Another release of cuDNN may choose another engine, so only the bf16 one has to be the same."""
     program = (WORKLOADS / "recorded.py", "convolution_workspaces")

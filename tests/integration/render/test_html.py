@@ -106,6 +106,7 @@ def test_pointing_at_a_chart_reads_out_exact_values(tmp_path):
 
 
 @needs_sim
+@pytest.mark.slow
 def test_the_built_ins_with_long_noisy_series_stay_under_500_kb(tmp_path):
     done = memleak("run", *BUILT_INS, "--json", tmp_path / "run.json", env={"CUDA_VISIBLE_DEVICES": ""})
     assert done.code == 0, done.out + done.err
