@@ -91,7 +91,10 @@ def memleak(
     """Run one memleak command, and keep its JSON and its output in reports/upstream/ under `label`."""
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables["CUDA_VISIBLE_DEVICES"] = ""  # a real card is never used; an emulated one ignores this
-    variables["PATH"] = f"{PYTHON.parent}{os.pathsep}{variables['PATH']}"
+    # A library that this Python has already is not installed again, and has its commands here.
+    variables["PATH"] = os.pathsep.join(
+        [str(PYTHON.parent), str(Path(sys.executable).parent), variables["PATH"]]
+    )
     if release:
         variables["PYTHONPATH"] = str(_prepare_older(release))
     REPORTS.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,8 @@ config = LlamaConfig(
 )
 with tempfile.TemporaryDirectory() as folder:
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, device_map="balanced")
+    # On a GPU, kernels would be downloaded from the hub.
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map="balanced", use_kernels=False)
 assert {parameter.device.index for parameter in model.parameters()} == {0, 1}
 
 scores = []
