@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from support import run, write
+from support import needs_sim, run, write
 
 import memleak
 from memleak.diagnosis import tensor_growth
@@ -70,6 +70,7 @@ def test_a_workload_passed_as_a_step_is_a_type_error(mistake):
         memleak.check(mistake)
 
 
+@needs_sim
 def test_sim_is_refused_unless_the_process_chose_it():
     with pytest.raises(memleak.UsageError, match="--memleak-device sim"):
         memleak.check(lambda: None, device="sim")

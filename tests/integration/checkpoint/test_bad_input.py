@@ -218,6 +218,11 @@ FUZZED = (
 )
 
 
+def is_plain(line):
+    """A zip name may decode to a no-break space, which is text, though Python does not call it printable."""
+    return line.replace("\xa0", " ").isprintable()
+
+
 @pytest.mark.parametrize("kind", FUZZED)
 def test_mutated_files_give_a_result_or_one_line(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
@@ -230,14 +235,12 @@ def test_mutated_files_give_a_result_or_one_line(tmp_path, kind, monkeypatch):
             write(mutated(data, rng))
             tracemalloc.reset_peak()
             for result in inspect_folder(tmp_path / "in", Settings()):
-                assert (
-                    result.reason.isprintable() if result.bad_input else result.metrics["wasted_bytes"] >= 0
-                )
+                assert is_plain(result.reason) if result.bad_input else result.metrics["wasted_bytes"] >= 0
                 refused += result.bad_input
             try:
                 compact_path(tmp_path / "in" / "model.pt", tmp_path / "out.pt", Settings())
             except memleak.UsageError as error:
-                assert str(error).isprintable()
+                assert is_plain(str(error))
             assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
     finally:
         tracemalloc.stop()
