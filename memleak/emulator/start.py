@@ -1,9 +1,12 @@
 """The emulator's part in Python, which the driver starts while torch is imported."""
 
+import atexit
+
 import wrapt
 
 from memleak.emulator import absent_peers, absent_weights, bitsandbytes_kernels, deepspeed_kernels
 from memleak.emulator.launch import lone_rank
+from memleak.emulator.shutdown import wait_for_backward_threads
 
 
 def adapt_libraries() -> str:
@@ -14,4 +17,5 @@ def adapt_libraries() -> str:
     wrapt.register_post_import_hook(absent_weights.adapt, "safetensors")
     if lone_rank():
         wrapt.register_post_import_hook(absent_peers.adapt, "torch.distributed.distributed_c10d")
+    atexit.register(wait_for_backward_threads)
     return ""

@@ -119,6 +119,31 @@ def test_any_command_runs_and_its_children_inherit_the_card(tmp_path):
 
 
 @needs_emulator
+def test_python_ends_only_once_a_backward_thread_is_at_rest(tmp_path):
+    """The real thread is late only now and then, so one with its name is kept busy for longer."""
+    script = """
+        import hashlib, os, pathlib, threading, torch
+
+        names, is_named = [], threading.Event()
+        weight = torch.ones(4, device="cuda", requires_grad=True)
+        own_name = pathlib.Path("/proc/thread-self/comm")
+        weight.register_hook(lambda _: names.append(own_name.read_text().strip()))
+        weight.sum().backward()
+
+        def finish_late():
+            own_name.write_text(names[0])
+            is_named.set()
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 200_000)
+            os.write(1, b"at rest")
+
+        threading.Thread(target=finish_late, daemon=True).start()
+        is_named.wait()
+    """
+    done = memleak("emulate", "--gpu", "t4", sys.executable, write(tmp_path / "last.py", script))
+    assert (done.code, done.out) == (0, "at rest"), done.err
+
+
+@needs_emulator
 def test_an_unmodified_gpu_script_is_watched():
     def losses(text):
         return [float(loss) for loss in re.findall(r"^loss (.*)", text, re.MULTILINE)]
