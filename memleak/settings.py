@@ -16,6 +16,7 @@ from memleak.model.files import read_text
 from memleak.model.results import RESOURCES
 from memleak.model.units import parse_share, parse_size
 
+EMULATED_CARD = "MEMLEAK_EMULATOR_CHOICE"  # in the environment of an emulated process
 NO_GPU = "none"  # as `gpu`, it overrides a card that the configuration names
 VALUES = ("auto", "all", "none")
 
@@ -70,6 +71,8 @@ class Settings:
             elif isinstance(parsed, dict):
                 parsed = getattr(self, name) | parsed
             changes[name] = parsed
+        if self.device == "cpu" and changes.get("gpu") not in (None, NO_GPU):
+            changes.setdefault("device", "auto")  # or the card would be emulated and the host measured
         return replace(self, **changes)
 
 
@@ -191,6 +194,8 @@ def load_settings(start: Path | None = None) -> Settings:
         settings = Settings().updated(**{key.replace("-", "_"): value for key, value in table.items()})
     except UsageError as error:
         raise UsageError(f"{path}, [tool.memleak]: {error}") from None
+    if settings.device == "cpu" and EMULATED_CARD in os.environ:  # which a flag or `memleak emulate` chose
+        settings = replace(settings, device="auto")
     targets = [_from_project(target, path.parent) for target in settings.targets]
     return replace(settings, targets=targets, baseline=str(path.parent / settings.baseline))
 

@@ -13,6 +13,7 @@ from memleak.native.compiler import BuildError, compile_library, find_compiler
 from memleak.native.installation import Installation, installed_torch
 
 DRIVER = "libmemleak-driver.so"
+NO_CARD = "no-card"  # has a driver for the real cuDNN, which from 9.28 does not load without one
 _HERE = Path(__file__).parent
 _CUDA_BUILD = "pip install --force-reinstall torch, from PyPI. It needs no GPU and no driver"
 
@@ -63,6 +64,9 @@ def _build_driver(torch: Installation, output: Path) -> None:
         (work / "versions").write_text("".join(f"{version} {{}};\n" for version in interface.versions))
         (work / "empty.cpp").touch()
         compile_library(work / "empty.so", work / "empty.cpp")
+        (work / "no_card.cpp").write_text(stubs.write_driver_without_card(torch))
+        (output.parent / NO_CARD).mkdir(exist_ok=True)
+        compile_library(output.parent / NO_CARD / "libcuda.so.1", work / "no_card.cpp")
         for soname in interface.sonames:
             (work / soname).symlink_to("empty.so")
         compile_library(

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from memleak.emulator.launch import CUDNN_DRIVER
 from memleak.native.installation import installed_torch
 
 _SECONDS = 60
@@ -50,7 +51,7 @@ def _start() -> socket.socket:
     cudnn = next((path for path in libraries if path.name.startswith("libcudnn.so")), None)
     if cudnn is None:
         raise FileNotFoundError("cuDNN is not installed")
-    folders = os.pathsep.join(sorted({str(path.parent) for path in libraries}))
+    folders = os.pathsep.join([os.environ[CUDNN_DRIVER], *sorted({str(path.parent) for path in libraries})])
     environment = {"LD_LIBRARY_PATH": folders, "CUDA_VISIBLE_DEVICES": ""}
     ours, theirs = socket.socketpair()
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("cudnn_heuristics.py")), str(cudnn)]

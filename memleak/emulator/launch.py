@@ -11,8 +11,9 @@ from pathlib import Path
 from memleak.devices.cards import Card, parse_card
 from memleak.model.errors import UsageError
 from memleak.processes.ranks import LONE_RANK, rank_environments
+from memleak.settings import EMULATED_CARD
 
-_CHOICE = "MEMLEAK_EMULATOR_CHOICE"
+CUDNN_DRIVER = "MEMLEAK_EMULATOR_CUDNN_DRIVER"
 _TORCH_SETTINGS = {
     "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # cuDNN's attention is not emulated, so torch's own is taken
     # Kernels that torch generates in Python would go round the operators that compute values.
@@ -62,12 +63,12 @@ class Emulation:
 
 def current_emulation() -> Emulation | None:
     """Return the emulation that this process runs in."""
-    if _CHOICE not in os.environ or not hasattr(ctypes.CDLL(None), "memleak_emulator_notes"):
+    if EMULATED_CARD not in os.environ or not hasattr(ctypes.CDLL(None), "memleak_emulator_notes"):
         return None
     gpus = os.environ.get("MEMLEAK_EMULATOR_GPUS")
     values = os.environ.get("MEMLEAK_EMULATOR_VALUES", "auto")
     world = World(*map(int, os.environ[LONE_RANK].split())) if LONE_RANK in os.environ else None
-    return Emulation(os.environ[_CHOICE], int(gpus) if gpus else None, values, world)
+    return Emulation(os.environ[EMULATED_CARD], int(gpus) if gpus else None, values, world)
 
 
 def lone_rank() -> World | None:
@@ -96,7 +97,7 @@ def card_environment(card: Card) -> dict[str, str]:
 
 def environment_for(emulation: Emulation, outer: Mapping[str, str]) -> dict[str, str]:
     """Return the environment in which any program gets the emulated GPU. Builds it on first use."""
-    from memleak.emulator.build import DRIVER, build_emulator
+    from memleak.emulator.build import DRIVER, NO_CARD, build_emulator
 
     card, folder = emulation.card, build_emulator()
     if ":" in str(folder):
@@ -111,10 +112,11 @@ def environment_for(emulation: Emulation, outer: Mapping[str, str]) -> dict[str,
     preloaded = [name for name in re.split("[: ]", outer.get("LD_PRELOAD", "")) if Path(name).name != DRIVER]
     preloaded.append(DRIVER if " " in str(folder) else str(folder / DRIVER))  # the list is split at spaces
     return environment | _TORCH_SETTINGS | card_environment(card) | {
-        _CHOICE: emulation.gpu,
+        EMULATED_CARD: emulation.gpu,
         "MEMLEAK_EMULATOR_VALUES": emulation.values,
         "LD_PRELOAD": ":".join(filter(None, preloaded)),
         "LD_LIBRARY_PATH": ":".join(filter(None, [str(folder), outer.get("LD_LIBRARY_PATH")])),
+        CUDNN_DRIVER: str(folder / NO_CARD),
         "TRITON_LIBCUDA_PATH": str(folder),
         # Kernels that were tuned here must not be taken for tuned on a real card.
         "TRITON_CACHE_DIR": str(folder / "triton"),

@@ -1,7 +1,7 @@
 """Lets torch's backward threads come to rest before the interpreter ends.
 
-Such a thread takes the GIL to free its last task, after `backward` has returned. If Python is finalizing by then,
-the process aborts. With every thread on a laptop's few cores, a script that ends in `backward` often does.
+Such a thread takes the GIL to free its last task, after `backward` has returned. If Python is finalizing by
+then, the process aborts. On a few busy cores, a script that ends in `backward` often does.
 """
 
 import contextlib

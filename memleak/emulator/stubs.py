@@ -48,6 +48,7 @@ _ONLY_OBSERVES = re.compile(r"nvml|cupti|cuLogs")
 # What each library calls "not supported".
 _ERRORS = {"cublas": 15, "cudnn": 3000, "cufft": 16, "cupti": 27, "cusolver": 9, "cusparse": 10, "nccl": 5,
            "nvml": 3, "nvrtc": 11, "": 801}  # fmt: skip
+_NO_DEVICE = 100
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,13 @@ def read_interface(torch: Installation) -> Interface:
         versions=sorted({version for _, version in symbols if version}),
         functions=sorted({*(name for name, _ in symbols), *looked_up}),
     )
+
+
+def write_driver_without_card(torch: Installation) -> str:
+    """Return C++ for the calls of the driver that the real cuDNN links to. Each says that there is no GPU."""
+    listing = _symbols(path for path in torch.nvidia_libraries() if path.name.startswith("libcudnn"))
+    names = sorted(set(re.findall(r" UND (cu[A-Z]\w+)", listing)))
+    return "".join(f'extern "C" int {name}() {{ return {_NO_DEVICE}; }}\n' for name in names)
 
 
 def _symbols(libraries: Iterable[Path]) -> str:

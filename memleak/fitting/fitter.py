@@ -43,6 +43,7 @@ class Fitter:
         headroom, results = DEFAULT_HEADROOM if headroom is None else headroom, []
         for card, smaller in [(card, without_headroom(card, headroom)) for card in cards]:
             enter(smaller)
+            self.configured = self.configured.updated(gpu=card.gpu)
             result = self._on_card(card, headroom, smaller.card.capacity)
             name = f"{result.name} on {card.card.description}" if len(cards) > 1 else result.name
             results.append(replace(result, name=name))

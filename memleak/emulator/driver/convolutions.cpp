@@ -82,6 +82,7 @@ std::string device_json() {
       {"l2CacheSize", cudaDevAttrL2CacheSize},
       {"smClockRateKHz", kClockRate},
       {"memClockRateKHz", kMemoryClockRate},
+      {"memoryBusWidth", cudaDevAttrGlobalMemoryBusWidth},
   };
   std::string text = "{";
   auto add = [&](const char* name, int64_t value) {

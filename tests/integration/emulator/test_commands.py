@@ -144,6 +144,33 @@ def test_python_ends_only_once_a_backward_thread_is_at_rest(tmp_path):
 
 
 @needs_emulator
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        ("run --gpu t4 --limit peak_bytes=1KiB --json out.json job.py:healthy", 1),
+        ("fit --gpu t4 --vary n=15..16 --json out.json job.py:sized", 0),
+        ("emulate --gpu t4 PYTHON -m memleak run --limit peak_bytes=1KiB --json out.json job.py:healthy", 1),
+    ],
+)
+def test_a_card_that_is_asked_for_wins_over_a_configured_cpu(tmp_path, command, code):
+    write(tmp_path / "pyproject.toml", '[tool.memleak]\ndevice = "cpu"')
+    job = """
+        import torch
+
+        def sized(n):
+            return lambda: torch.empty(n * 1000, device="cuda")
+
+        def healthy():
+            return sized(1)
+    """
+    write(tmp_path / "job.py", job)
+    done = memleak(*(sys.executable if word == "PYTHON" else word for word in command.split()), cwd=tmp_path)
+    assert done.code == code, done.err
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["device"] == "cuda:0"
+
+
+@needs_emulator
 def test_an_unmodified_gpu_script_is_watched():
     def losses(text):
         return [float(loss) for loss in re.findall(r"^loss (.*)", text, re.MULTILINE)]

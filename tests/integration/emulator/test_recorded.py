@@ -33,6 +33,7 @@ RECORDED = {
 def test_a_recording_is_reproduced(case):
     card, recorded = RECORDED[case]
     environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if "expandable" in case else {}
+    environment["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"  # as in the recordings; torch 2.16 no longer keeps one
     done = memleak("emulate", "--gpu", card, sys.executable, WORKLOADS / "recorded.py", case, env=environment)
     assert done.code == 0, done.err
     assert json.loads(done.out) == {
