@@ -82,7 +82,8 @@ def _headline(metric: str, rise: float, changes: Sequence[Part], site: Site) -> 
     shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
     what = " of ".join(filter(None, [category, ".".join(names[0] for names in shared)]))
     label = metric.removesuffix("_bytes").replace("_", " ")
-    share = "" if abs(site.bytes - rise) <= 0.05 * rise else f" (+{format_bytes(site.bytes)})"
+    offset = f", less {format_bytes(site.bytes - rise)} elsewhere" if site.bytes > rise else ""
+    share = "" if abs(site.bytes - rise) <= 0.05 * rise else f" (+{format_bytes(site.bytes)}{offset})"
     return f"{label} +{format_bytes(rise)}: {what}, {site.file}:{site.line}{share}"
 
 

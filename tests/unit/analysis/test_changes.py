@@ -67,6 +67,11 @@ def test_a_line_that_is_only_part_of_the_rise_says_how_much():
     assert compared.findings[0].message.endswith("model.py:11 (+100 MiB)")
 
 
+def test_a_line_that_adds_more_than_the_rise_says_what_fell():
+    (compared,) = compare_results([result(UP)], [result(part(10, UP.site.source, 170), DOWN)], {})
+    assert compared.findings[0].message.endswith("model.py:11 (+100 MiB, less 30 MiB elsewhere)")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "code"),
     [
