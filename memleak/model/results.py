@@ -143,6 +143,9 @@ class Result:
             __tracebackhide__ = True
             raise CheckFailed(model.describe(self))
 
+    def __str__(self) -> str:
+        return model.describe(self)
+
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         printer.text(model.describe(self))
 

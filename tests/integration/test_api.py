@@ -23,6 +23,7 @@ def test_check_finds_a_leak_and_raises_with_the_diagnosis():
     result = memleak.check(leaking_step(), device="cpu", steps=32)
     (finding,) = result.findings
     assert (result.verdict, result.ok, finding.per_step) == ("fail", False, 12004)
+    assert str(result).startswith("FAIL") and finding.retainers[0] in str(result)
     assert result.metrics["resident_bytes"] == 37 * 12004
     with pytest.raises(memleak.CheckFailed, match=r"(?s)12,004 B.*torch.zeros\(3001\).*kept \(list"):
         result.raise_for_findings()
