@@ -9,7 +9,7 @@ from memleak.analysis.evaluation import with_evaluation
 from memleak.analysis.measurement import examine
 from memleak.model.results import Result, decide
 from memleak.recording.capture import UNSET, Recording
-from memleak.recording.records import Cause, Ending, Plan, Stop
+from memleak.recording.records import Cause, Ending, Failure, Plan, Stop
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _EVENTS = {
@@ -62,7 +62,7 @@ def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending
         draft = replace(draft, traceback=failure.traceback)
         if not failure.is_out_of_memory:
             notes = [*draft.notes, *(f"Until then: {finding.message}" for finding in draft.findings)]
-            draft = replace(draft, findings=[], notes=notes)
+            draft = replace(draft, findings=[], notes=notes + _advice(failure, recording))
         return decide(draft, error=reason)
     assert ending is not None
     lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in reversed(ending.stack)]
@@ -70,6 +70,14 @@ def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending
     draft = replace(draft, traceback=traceback, values=None if draft.emulated else draft.values)
     was_killed = ending.exit_code < 0 or ending.cause in (Cause.MEMORY, Cause.LOST)
     return decide(draft, error=reason, findings_stand=was_killed)
+
+
+def _advice(failure: Failure, recording: Recording) -> list[str]:
+    if failure.lacks_gpu and not recording.status.facts.emulated:
+        return ["torch finds no GPU. To emulate one, put an option such as `--gpu t4` before the target."]
+    if failure.is_exit and recording.header.step == UNSET and not recording.plan.is_script:
+        return ["The file was imported, to find its workloads. To measure a script, use `memleak watch`."]
+    return []
 
 
 def _when(recording: Recording) -> str:

@@ -72,6 +72,8 @@ def command(
         results = merge(outcomes, plan)
         if results[0].bad_input:
             raise UsageError(results[0].reason)
+        if results[0].verdict == "error" and (misplaced := _own_options(arguments)):
+            results[0].notes.append(f"{misplaced[0]} went to {script}. memleak's options go before it.")
         return outputs.write(require_measured(results, plan.shared_limits), terminal=sys.stderr)
 
     # A report on standard output sends the script's output to standard error.
@@ -83,3 +85,8 @@ def command(
         ranks = rank_environments(flags["ranks"]) if flags["ranks"] else []
         outcomes = supervisor.run(plan, task, ranks, timeout=flags["timeout"])
         sys.exit(exchange.share(outcomes[0], report) if exchange else report(outcomes))
+
+
+def _own_options(arguments: tuple[str, ...]) -> list[str]:
+    own = {name for parameter in command.params for name in parameter.opts if name.startswith("--")}
+    return [name for argument in arguments if (name := argument.partition("=")[0]) in own]

@@ -26,6 +26,7 @@ from memleak.recording.records import Evidence
 
 MAX_RETAINERS = 10
 _SAMPLE = 100  # paths written in full; the other blocks are taken to be like them
+_PILE = 4  # blocks on one path, which is more than a step leaves behind
 _LOOP_SEARCH = 20_000
 _MANY_HANDLES = 32
 
@@ -64,12 +65,18 @@ def add_retainers(evidence: Evidence, blocks: Sequence[Block], workload: object,
             search(unfinished_collections(Collector.recent_objects(), walk), False)
 
     writer, sizes, examples = PathWriter(), Counter[str](), dict[str, Path]()
-    roots: dict[str, str] = {}
+    roots, counts = dict[str, str](), Counter[str]()
     for address, visit in found.items():
         path = writer.write_from_root(visit)
         roots.setdefault(path.shape, visit.path()[0].name)
         examples.setdefault(path.shape, path)
         sizes[path.shape] += wanted[address]
+        counts[path.shape] += 1
+    if any(count >= _PILE for count in counts.values()):
+        # The input of the forward call that is under way may come from the line that leaks.
+        for shape, root in roots.items():
+            if counts[shape] == 1 and isinstance(root, LocalName) and root.is_library:
+                del sizes[shape]
     ranked: list[tuple[int, str, Path | None]]
     ranked = [(size, examples[shape].text, examples[shape]) for shape, size in sizes.items()]
     unreached, orphan_hint = sum(size for address, size in wanted.items() if address not in found), None

@@ -84,6 +84,8 @@ class Failure:
     time: float
     is_out_of_memory: bool
     is_in_collective: bool
+    lacks_gpu: bool = False
+    is_exit: bool = False
 
 
 @dataclass(frozen=True)

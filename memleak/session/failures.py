@@ -3,6 +3,7 @@
 import sys
 import time
 import traceback
+from types import FrameType
 
 from memleak.model.stacks import is_harness_file, waits_for_other_ranks
 from memleak.recording.records import Failure
@@ -11,10 +12,21 @@ from memleak.recording.records import Failure
 def failure_of(error: BaseException) -> Failure:
     is_cpu_refusal = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     kinds = (MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError))
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_in_collective = any(map(waits_for_other_ranks, files[-1:]))
-    is_out_of_memory = is_cpu_refusal or isinstance(error, kinds)
-    return Failure(_describe(error), _user_traceback(error), time.time(), is_out_of_memory, is_in_collective)
+    last = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+    return Failure(
+        _describe(error),
+        _user_traceback(error),
+        time.time(),
+        is_out_of_memory=is_cpu_refusal or isinstance(error, kinds),
+        is_in_collective=any(waits_for_other_ranks(frame.f_code.co_filename) for frame in last),
+        lacks_gpu=any(map(_finds_no_gpu, last)),
+        is_exit=isinstance(error, SystemExit),
+    )
+
+
+def _finds_no_gpu(frame: FrameType) -> bool:
+    is_starting_cuda = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.cuda", "_lazy_init")
+    return is_starting_cuda and not frame.f_globals["device_count"]()
 
 
 def _describe(error: BaseException) -> str:

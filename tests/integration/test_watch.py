@@ -114,6 +114,34 @@ def test_saved_checkpoints_are_inspected_wherever_the_script_goes(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("command", "arguments", "advice"),
+    [
+        ("watch", [], "`--gpu t4` before the target"),
+        ("watch", ["--steps=50"], "--steps went to gpu.py"),
+        ("run", [], "use `memleak watch`"),
+    ],
+)
+def test_an_ordinary_mistake_in_the_command_gets_its_cure(tmp_path, command, arguments, advice):
+    script = "import argparse, torch; argparse.ArgumentParser().parse_args(); torch.ones(1).cuda()"
+    write(tmp_path / "gpu.py", script)
+    done = measured(command, "gpu.py", *arguments, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    (note,) = (note for note in done.result["notes"] if "last output" not in note)
+    assert done.code == 3 and advice in note
+
+
+def test_the_input_of_the_call_that_is_under_way_is_no_holder(tmp_path):
+    script = """
+        import torch
+
+        model, kept = torch.nn.Linear(256, 10).requires_grad_(False), []
+        for _ in range(60):
+            kept.append(model(torch.randn(64, 256)).argmax(1))
+    """
+    finding = only_finding(measured("watch", write(tmp_path / "infer.py", script)).result)
+    assert finding["per_step"] == 512 and [path.split()[0] for path in finding["retainers"]] == ["kept"]
+
+
 def test_a_script_without_steps_gets_no_verdict(tmp_path):
     done = measured("watch", write(tmp_path / "idle.py", "print('hello')\n"))
     assert (done.code, done.result["verdict"]) == (3, "inconclusive") and "--step-on" in done.result["reason"]
@@ -123,6 +151,7 @@ def test_a_script_without_steps_gets_no_verdict(tmp_path):
     ("arguments", "message"),
     [
         (["training_scirpt.py"], "Did you mean 'training_script.py'"),
+        (["python3", "training_script.py"], "Leave out 'python3'"),
         (["--step-on", "train_bacth", SCRIPT], "Did you mean 'train_batch'"),
     ],
 )
