@@ -6,17 +6,21 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 WORKLOADS = Path(__file__).parent / "workloads"
 MEMLEAK = [sys.executable, "-m", "memleak"]
 
 HAS_SIM = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
+_CUDNN = next((one.version for one in distributions() if one.name.startswith("nvidia-cudnn-cu")), "0")
+needs_heuristics = pytest.mark.skipif(Version(_CUDNN) < Version("9.8"), reason="this cuDNN needs a GPU")
 needs_sim = pytest.mark.skipif(not HAS_SIM, reason="this torch has no Python backends")
 needs_emulator = pytest.mark.skipif(not torch.version.cuda, reason="the emulator needs a CUDA build of torch")
 

@@ -119,7 +119,7 @@ struct State {
   Layout layout{};
   int64_t (*current_stack)() = nullptr;
   at::CallbackHandle callback = 0;
-  std::pmr::map<std::pmr::string, int64_t, std::less<>> numbers_of_names{pool};
+  std::pmr::map<std::string_view, int64_t> numbers_of_names{pool};  // the old C++ ABI has no pmr::string
   std::pmr::vector<const char*> names{1, "", pool};
   Table<2> operators;  // the caller, and a name
   Table<3> modules;    // the caller, an address, and the name of a class
@@ -149,7 +149,10 @@ int64_t number_of(std::string_view name) {
   auto& numbers = state.numbers_of_names;
   if (auto known = numbers.find(name); known != numbers.end()) return known->second;
   if (state.names.size() >= kMaxRows) return 0;
-  state.names.push_back(numbers.emplace(name, state.names.size()).first->first.c_str());
+  char* copy = static_cast<char*>(pool->allocate(name.size() + 1, 1));
+  copy[name.copy(copy, name.size())] = '\0';
+  numbers.emplace(std::string_view(copy, name.size()), state.names.size());
+  state.names.push_back(copy);
   return state.names.size() - 1;
 }
 

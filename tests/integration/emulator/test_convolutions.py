@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import needs_heuristics
 
 import memleak
 from memleak.emulator import convolutions
@@ -17,6 +18,7 @@ def convolve(size, memory_format=torch.contiguous_format):
     return result, result.metrics["peak_bytes"] - images.nbytes
 
 
+@needs_heuristics
 def test_a_result_with_convolutions_has_its_margin_and_channels_last_needs_no_copies():
     result, workspace = convolve(48)
     assert workspace > 2 * 64 * 48 * 48 * 2 > 100 * convolve(48, torch.channels_last)[1]
@@ -31,6 +33,7 @@ def test_without_cudnn_the_workspace_is_a_copy_of_each_operand_and_is_called_an_
     assert any("are estimates" in note for note in result.notes)
 
 
+@needs_heuristics
 @pytest.mark.parametrize("flags", [{"benchmark": True}, {"deterministic": True}, {"allow_tf32": False}])
 def test_each_setting_trains_with_the_cpus_values_on_an_engine_that_cudnn_chose(flags):
     layer, images = torch.nn.Conv2d(8, 16, 3), torch.randn(2, 8, 9, 9, requires_grad=True)

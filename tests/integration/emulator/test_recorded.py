@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support import WORKLOADS, memleak, needs_emulator
+from support import WORKLOADS, memleak, needs_emulator, needs_heuristics
 
 pytestmark = needs_emulator
 MIB = 2**20
@@ -47,6 +47,7 @@ def test_a_recording_is_reproduced(case):
     [("rtx3090", [8_462_848, 8_536_576, 8_978_944]), ("rtx5090", [8_462_848, 16_925_184, 17_367_552])],
 )
 @pytest.mark.slow
+@needs_heuristics
 def test_a_convolutions_workspace_is_within_the_margin_that_is_reported(card, recorded):
     """Another release of cuDNN may choose another engine, so only the bf16 one has to be the same."""
     program = (WORKLOADS / "recorded.py", "convolution_workspaces")
