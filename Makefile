@@ -97,7 +97,10 @@ emulator-%:
 	test -x .envs/$@/bin/python || $(PYTHON) -m venv .envs/$@
 	.envs/$@/bin/python -m pip install --quiet torch==$* --editable '.[dev]'
 	.envs/$@/bin/python $(TEST) tests/integration/emulator/test_commands.py tests/integration/emulator/test_recorded.py $(ARGS)
-	.envs/$@/bin/python $(TEST) -m "cuda or emulator" $(EMULATED) --ignore tests/integration/test_corpus.py $(ARGS)
+	.envs/$@/bin/python $(TEST) -m "cuda or emulator" $(EMULATED) --ignore tests/integration/test_corpus.py \
+		--ignore tests/integration/test_breakdown.py $(ARGS)
+# torch 2.6 takes 1 MiB for cuBLASLt in each operation, which would move the peaks of these small models.
+	CUBLASLT_WORKSPACE_SIZE=1 .envs/$@/bin/python $(TEST) -m cuda $(EMULATED) tests/integration/test_breakdown.py $(ARGS)
 
 # This environment sees the machine's own packages, so its torch is the one that fits the GPU.
 test-gpu:  ## Run the tests that need a GPU
