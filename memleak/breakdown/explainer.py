@@ -6,12 +6,12 @@ from dataclasses import replace
 from memleak.breakdown.advice import Step, advice_for
 from memleak.breakdown.blocks import Label, Sorter
 from memleak.breakdown.journal import Journal, Slot, Window
-from memleak.breakdown.owners import Owners, all_objects
+from memleak.breakdown.owners import Owners
 from memleak.breakdown.replay import timeline_of
 from memleak.breakdown.views import Key, Older, breakdown_of, line_of, reserved_at
 from memleak.devices import cuda, registry
 from memleak.model.breakdown import Breakdown, Moment
-from memleak.probes.collector import Collector, collector_paused
+from memleak.probes.collector import Collector, all_objects, collector_paused
 
 _SLOTS: dict[Moment, Slot] = {"setup": Slot.SETUP, "peak": Slot.MEASURED, "out-of-memory": Slot.CURRENT}
 # A census takes milliseconds, and under a leak every step sets a record.

@@ -17,6 +17,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "../native/pages.h"
+
 extern "C" char* PyGILState_GetThisThreadState();
 
 namespace {
@@ -28,18 +30,6 @@ constexpr size_t kOrigins = 1 << 17;   // autograd nodes that are remembered
 constexpr int64_t kNever = INT64_MAX;
 enum Kind { kTensor, kWorkspace, kSegment, kRefusal };
 enum Slot { kSetup, kMeasured, kCurrent };
-
-// The tables stay out of malloc's heap, where the host probe would take them for a leak.
-struct Pages : std::pmr::memory_resource {
-  void* do_allocate(size_t bytes, size_t alignment) override {
-    size_t slack = alignment > 4096 ? alignment : 0;
-    void* start = mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (start == MAP_FAILED) throw std::bad_alloc();
-    return reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(start) + alignment - 1) & ~(alignment - 1));
-  }
-  void do_deallocate(void* start, size_t bytes, size_t) override { munmap(start, bytes); }
-  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
-};
 
 // Never destroyed: tensors outlive statics.
 auto* const pool = new std::pmr::unsynchronized_pool_resource(new Pages);

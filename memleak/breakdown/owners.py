@@ -1,6 +1,5 @@
 """Finds the program's modules and optimizers, names them, and says which storages are theirs."""
 
-import gc
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -22,17 +21,6 @@ class Owned(NamedTuple):
     address: int
     category: str
     module: str
-
-
-def all_objects() -> list[Any]:
-    """`gc.get_objects` omits frozen objects. Freezing again keeps garbage, so this is not for every step."""
-    if not gc.get_freeze_count():
-        return gc.get_objects()
-    gc.unfreeze()
-    try:
-        return gc.get_objects()
-    finally:
-        gc.freeze()
 
 
 def device_name(device: torch.device) -> str:

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from memleak.breakdown.owners import Owners, all_objects
+from memleak.breakdown.owners import Owners
 from memleak.breakdown.views import Key, breakdown_of
 from memleak.devices.base import TensorProbe
 from memleak.devices.tensors import is_node_type, is_tensor, node_links, storages_of, tensor_links
 from memleak.model.breakdown import Breakdown
 from memleak.model.stacks import Stack
+from memleak.probes.collector import all_objects
 
 
 def _in_graphs(objects: list[Any]) -> set[int]:

@@ -18,6 +18,8 @@
 #include <utility>
 #include <vector>
 
+#include "../native/pages.h"
+
 // Declared here so that users need no Python headers.
 extern "C" {
 extern void (*PyCode_Type[])(void*);
@@ -37,19 +39,6 @@ constexpr size_t kMaxDepth = 256;
 constexpr size_t kMaxStacks = 50000;
 
 uint64_t mix(uint64_t word) { return (word ^ word >> 32) * 0x9E3779B97F4A7C15; }
-
-// The tables stay out of malloc's heap, where the host probe would take them for a leak.
-struct Pages : std::pmr::memory_resource {
-  void* do_allocate(size_t bytes, size_t alignment) override {
-    // The pool may ask for more than page alignment; the slack is address space only.
-    size_t slack = alignment > 4096 ? alignment : 0;
-    void* start = mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (start == MAP_FAILED) throw std::bad_alloc();
-    return reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(start) + alignment - 1) & ~(alignment - 1));
-  }
-  void do_deallocate(void* start, size_t bytes, size_t) override { munmap(start, bytes); }
-  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
-};
 
 struct Block {
   void* address;        // null in a vacant slot

@@ -12,6 +12,8 @@ from memleak.model.files import replacing
 from memleak.native.compiler import BUILD_SECONDS, BuildError, compile_library
 from memleak.native.installation import installed_torch
 
+_HEADERS = sorted(Path(__file__).parent.glob("*.h"))
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("MEMLEAK_CACHE_DIR"):
@@ -55,7 +57,7 @@ def load_library(source: Path, flags: Callable[[], list[str]]) -> ctypes.PyDLL:
     """Return the library of one source file, from the cache or, failing that, from a throwaway build."""
 
     def load_from(folder: Path) -> ctypes.PyDLL:
-        library = folder / f"{source.stem}-{key_of([source])}.so"
+        library = folder / f"{source.stem}-{key_of([source, *_HEADERS])}.so"
         ensure_built(library, lambda output: compile_library(output, "-O2", source, *flags()))
         return ctypes.PyDLL(str(library))
 

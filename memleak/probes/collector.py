@@ -17,6 +17,17 @@ _OLDEST = 2
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
+def all_objects() -> list[Any]:
+    """`gc.get_objects` omits frozen objects. Freezing again keeps garbage, so this is not for every step."""
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    gc.unfreeze()
+    try:
+        return gc.get_objects()
+    finally:
+        gc.freeze()
+
+
 class Collector:
     """A full collection takes 100 ms once torch is imported, and microseconds with old objects frozen.
 
@@ -65,13 +76,7 @@ class Collector:
     @staticmethod
     def recent_objects() -> list[Any]:
         """Return at least the objects that the workload's steps made. `gc.get_objects` omits frozen ones."""
-        if not Collector._has_refrozen:
-            return gc.get_objects()
-        gc.unfreeze()
-        try:
-            return gc.get_objects()
-        finally:
-            gc.freeze()
+        return all_objects() if Collector._has_refrozen else gc.get_objects()
 
     def freeze_survivors(self) -> None:
         """Call once, after set-up. Freezing again and again would keep garbage and invent growth."""
