@@ -5,7 +5,6 @@
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
