@@ -23,6 +23,7 @@ from memleak.model.stacks import is_harness_file, is_user_file
 MAX_OBJECTS = 3_000_000
 MAX_SECONDS = 15.0
 LEAVES = frozenset({str, bytes, bytearray, int, float, complex, bool, type(None), types.CodeType, range})
+_RESUMABLE = frozenset({types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType})
 _BOOKKEEPING = ("__builtins__", "__loader__", "__spec__", "__cached__", "__doc__")
 
 Root = tuple[str, Any]
@@ -96,6 +97,8 @@ def _has_named_links(kind: type) -> bool:
 
 def referents(thing: Any) -> list[Any]:
     kind = type(thing)
+    if kind in _RESUMABLE:  # whoever holds its emptied copy of the locals stops `locals_of` from emptying it
+        return [part for part in gc.get_referents(thing) if type(part) is not dict or part]
     if not _has_named_links(kind):
         return gc.get_referents(thing)
     named = [target for _, target in named_links(thing)]

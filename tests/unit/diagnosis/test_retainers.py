@@ -4,6 +4,7 @@ import weakref
 import torch
 
 from memleak.diagnosis.retainers import add_retainers
+from memleak.diagnosis.weights import weigh
 from memleak.model.stacks import Block
 from memleak.probes.collector import collector_paused
 from memleak.recording.records import Evidence
@@ -23,3 +24,16 @@ def test_a_search_keeps_nothing_alive():
         assert "kept (list" in retainers_of([kept[0].data_ptr()])[0]
         del kept
         assert tensor() is None
+
+
+def test_weighing_a_generator_keeps_none_of_its_locals():
+    def steps():
+        while True:
+            output = torch.zeros(1)
+            yield weakref.ref(output)
+
+    generator = steps()
+    first = next(generator)
+    weigh(generator, into_libraries=False)
+    next(generator)
+    assert first() is None
