@@ -73,11 +73,17 @@ def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending
 
 
 def _advice(failure: Failure, recording: Recording) -> list[str]:
+    advice = []
+    is_importing = recording.header.step == UNSET and not recording.plan.is_script
+    if is_importing and (failure.is_exit or failure.lacks_gpu):
+        advice.append(
+            "The file was imported, to find its workloads. To measure a script, use `memleak watch`."
+        )
     if failure.lacks_gpu and not recording.status.facts.emulated:
-        return ["torch finds no GPU. To emulate one, put an option such as `--gpu t4` before the target."]
-    if failure.is_exit and recording.header.step == UNSET and not recording.plan.is_script:
-        return ["The file was imported, to find its workloads. To measure a script, use `memleak watch`."]
-    return []
+        advice.append(
+            "torch finds no GPU. To emulate one, put an option such as `--gpu t4` before the target."
+        )
+    return advice
 
 
 def _when(recording: Recording) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,8 @@ def command(
         results = merge(outcomes, plan)
         if results[0].bad_input:
             raise UsageError(results[0].reason)
-        if results[0].verdict == "error" and (misplaced := _own_options(arguments)):
+        has_not_started = results[0].verdict == "error" and not results[0].counted
+        if has_not_started and (misplaced := _own_options(arguments, Path(script))):
             results[0].notes.append(f"{misplaced[0]} went to {script}. memleak's options go before it.")
         return outputs.write(require_measured(results, plan.shared_limits), terminal=sys.stderr)
 
@@ -87,6 +89,9 @@ def command(
         sys.exit(exchange.share(outcomes[0], report) if exchange else report(outcomes))
 
 
-def _own_options(arguments: tuple[str, ...]) -> list[str]:
+def _own_options(arguments: tuple[str, ...], script: Path) -> list[str]:
+    """Return the options of `watch` among the script's arguments, unless it has one of that name itself."""
     own = {name for parameter in command.params for name in parameter.opts if name.startswith("--")}
-    return [name for argument in arguments if (name := argument.partition("=")[0]) in own]
+    source = script.read_bytes() if script.is_file() else b""
+    names = (argument.partition("=")[0] for argument in arguments)
+    return [name for name in names if name in own and not re.search(rf"['\"]{name}['\"]".encode(), source)]

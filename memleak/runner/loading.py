@@ -21,6 +21,7 @@ from memleak.workload import MARK, Mark
 
 
 def import_source(source: Source) -> ModuleType:
+    sys.argv[:] = [source.path or source.label]  # a workload that parses them gets its defaults
     sys.path.insert(0, os.getcwd())
     module = _import_file(Path(source.path)) if source.path else _import_module(source.module or "")
     claim_as_user_code(module.__file__ or "")

@@ -230,3 +230,17 @@ def test_bad_configuration_is_named(tmp_path, line, message):
     write(tmp_path / "pyproject.toml", f"[tool.memleak]\n{line}\n")
     with pytest.raises(UsageError, match=message):
         load_settings(tmp_path)
+
+
+def test_a_workload_that_parses_arguments_gets_its_defaults(tmp_path):
+    source = """
+        import argparse, memleak
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--width", type=int, default=7)
+        width = parser.parse_args().width
+
+        def train():
+            return lambda: memleak.record("width", width)
+        """
+    result = measured("run", f"{write(tmp_path / 'parses.py', source)}:train").result
+    assert (result["verdict"], result["metrics"].get("width")) == ("pass", 7), result["reason"]

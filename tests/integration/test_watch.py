@@ -126,8 +126,19 @@ def test_an_ordinary_mistake_in_the_command_gets_its_cure(tmp_path, command, arg
     script = "import argparse, torch; argparse.ArgumentParser().parse_args(); torch.ones(1).cuda()"
     write(tmp_path / "gpu.py", script)
     done = measured(command, "gpu.py", *arguments, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
-    (note,) = (note for note in done.result["notes"] if "last output" not in note)
-    assert done.code == 3 and advice in note
+    notes = [note for note in done.result["notes"] if "last output" not in note]
+    assert done.code == 3 and advice in notes[0] and len(notes) == 1 + (command == "run")
+
+
+def test_an_option_that_the_script_has_itself_is_not_misplaced(tmp_path):
+    script = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--steps")
+        raise ValueError(parser.parse_args())
+        """
+    result = measured("watch", write(tmp_path / "own.py", script), "--steps", "5").result
+    assert result["verdict"] == "error" and not any("went to" in note for note in result["notes"])
 
 
 def test_the_input_of_the_call_that_is_under_way_is_no_holder(tmp_path):
