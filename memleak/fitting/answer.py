@@ -40,7 +40,7 @@ def answer_of(name: str, span: Span, trials: Sequence[Trial], card: Card | None,
         lead = [f"The whole range fits, up to {span.at(best.value)}. Widen it to find the edge."]
     if len(trials) > 1 and not above and len({trial.peak for trial in trials}) == 1:
         lead.append(f"The peak was the same for every value, so {span.name} may have no effect.")
-    notes = [*lead, *remarks, *_describe_growth(best.result), *draft.notes]
+    notes = [lead[0], *_describe_growth(best.result), *lead[1:], *remarks, *draft.notes]
     return decide(replace(draft, metrics={"largest_fit": best.value} | draft.metrics, notes=notes))
 
 
@@ -129,7 +129,7 @@ def _describe_growth(result: Result) -> list[str]:
     sizes = [size for one in series for step, size in zip(one.steps, one.values, strict=True) if step >= 0]
     if len(sizes) < 3 or sizes != sorted(set(sizes)):
         return []
-    growth = (
-        f"Tensor memory rose on each of the {len(sizes) - 1} steps, by {format_bytes(sizes[-1] - sizes[0])}"
-    )
-    return [f"{growth} in all, so a longer run may not fit. `memleak run` and `watch` judge that."]
+    steps = len(sizes) - 1
+    growth = f"tensor memory rose on each, by about {format_bytes((sizes[-1] - sizes[0]) / steps)}"
+    advice = "A longer run may not fit, so look for a leak with `memleak watch` or `run` first."
+    return [f"That holds only for the {steps} steps that were measured: {growth}. {advice}"]

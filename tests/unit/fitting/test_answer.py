@@ -8,15 +8,15 @@ from memleak.fitting.job import CardState
 from memleak.fitting.span import parse_span
 from memleak.fitting.trials import judge_trial
 from memleak.model.errors import UsageError
-from memleak.model.results import Result, exit_code
+from memleak.model.results import Result, Series, exit_code
 from memleak.recording.records import Cause, Ending
 from memleak.runner.loading import arguments_for
 
 SPAN, CARD = parse_span("n=1..99"), CardState(0, room=1000)
 
 
-def ran(value, peak, *, device="cuda:0", blind_spots=(), limits=None):
-    result = Result("w", "inconclusive", device=device, metrics={"peak_bytes": peak})
+def ran(value, peak, *, device="cuda:0", blind_spots=(), limits=None, series=()):
+    result = Result("w", "inconclusive", device=device, metrics={"peak_bytes": peak}, series=list(series))
     outcome = Outcome(result, Ending(Cause.ITSELF), blind_spots=list(blind_spots))
     return judge_trial(value, [outcome], [result], [CARD], limits or {})
 
@@ -72,6 +72,14 @@ def test_what_was_not_measured_is_no_fit(unseen):
 def test_a_value_that_changes_nothing_is_pointed_out():
     assert "may have no effect" in answer(ran(1, 500), ran(99, 500)).notes[1]
     assert not any("no effect" in note for note in answer(ran(1, 500), ran(99, 501)).notes)
+
+
+def test_an_answer_that_a_leak_would_undo_is_qualified_at_once():
+    def notes(*sizes):
+        return answer(ran(99, 500, series=[Series("tensor", "cuda:0", "bytes", [0, 1, 2], sizes)])).notes
+
+    assert notes(100, 200, 300)[1].startswith("That holds only for the 2 steps")
+    assert not any("holds only" in note for note in notes(100, 200, 200))
 
 
 def test_a_workload_must_take_the_varied_argument():
