@@ -1,11 +1,14 @@
 """Which series a finding is about, and its shape in a few characters."""
 
+from bisect import bisect_left
+from itertools import pairwise
+
 from memleak.model.results import Finding, Result, Series
 
 BARS = "▁▂▃▄▅▆▇█"
 ASCII_BARS = "_.-~=+*#"
 _WIDTH = 8
-# A series that passed is drawn against a tenth of its height, or a few bytes of noise would fill the scale.
+# A series that is not at fault is drawn against this much of its level, or noise would fill the scale.
 _CALM_SHARE = 0.1
 _SERIES_OF_KIND = {"cycle": "collected", "fragmentation": "reserved"}
 
@@ -24,15 +27,23 @@ def faulty_series(result: Result) -> list[Series]:
     return [series for finding in result.findings if (series := series_at_fault(result, finding))]
 
 
-def sparkline(series: Series | None, bars: str, *, calm: bool = False) -> str:
-    """Draw the floor of the series after warm-up, since the floor is what growth is judged on."""
-    values = [v for step, v in zip(series.steps, series.values, strict=False) if step > 0] if series else []
-    if len(values) < 2:
+def sparkline(series: Series | None, bars: str, *, least_share: float = 0) -> str:
+    """Draw the floor of the series after warm-up, since the floor is what growth is judged on.
+
+    The full height stands for at least `least_share` of its level.
+    """
+    samples = (
+        [pair for pair in zip(series.steps, series.values, strict=False) if pair[0] > 0] if series else []
+    )
+    if len(samples) < 2:
         return ""
-    starts = [len(values) * cell // _WIDTH for cell in range(_WIDTH + 1)]
-    floors = [min(values[starts[i] : max(starts[i + 1], starts[i] + 1)]) for i in range(_WIDTH)]
+    steps, values = zip(*samples, strict=True)
+    # Costly counters are sampled ever more seldom, so a cell has an equal share of the steps.
+    edges = (steps[0] + (steps[-1] + 1 - steps[0]) * cell // _WIDTH for cell in range(_WIDTH + 1))
+    starts = [bisect_left(steps, edge) for edge in edges]
+    floors = [min(values[start : max(end, start + 1)]) for start, end in pairwise(starts)]
     low = min(floors)
-    span = max(max(floors) - low, max(floors) * _CALM_SHARE if calm else 0, 1)
+    span = max(max(floors) - low, max(floors) * least_share, 1)
     return "".join(bars[round((floor - low) / span * (len(bars) - 1))] for floor in floors)
 
 
@@ -40,4 +51,5 @@ def result_sparkline(result: Result, bars: str) -> str:
     """Draw the first series at fault, or else the judged device's tensor bytes."""
     if at_fault := faulty_series(result):
         return sparkline(at_fault[0], bars)
-    return sparkline(result.series[0] if result.series else None, bars, calm=True)
+    least_share = 1 if result.verdict == "pass" else _CALM_SHARE
+    return sparkline(result.series[0] if result.series else None, bars, least_share=least_share)

@@ -101,7 +101,7 @@ def _describe_coverage(passes: Sequence[Coverage]) -> str:
         "native": "the native heap",
     }.items():
         if rate := max(one.smallest_rates.get(name, 0) for one in passes):
-            rates.append(f"{subject} by {format_bytes(max(rate, 0.01))}")
+            rates.append(f"{subject} by {format_bytes(math.ceil(rate))}")
     opening = "The pass covers" if len(passes) == 1 else "The shortest pass covers"
     return f"{opening} {extent}. It would have seen growth of {', '.join(rates)} a step."
 
