@@ -31,7 +31,8 @@ class Case:
     suspect: Suspect
     evidence: Evidence
     room: int | None  # bytes left where it grows
-    steps_run: int  # warm-up included
+    steps: int  # that were measured
+    steps_run: int  # when it was last diagnosed, warm-up included
     status: Status
     settings: Settings
 
@@ -55,13 +56,25 @@ class Case:
         return not evidence.graph_nodes and bool(is_evaluations or is_librarys)
 
     @property
+    def _is_small_heap(self) -> bool:
+        return self.suspect.name in HEAPS and not self.settings.strict and self.per_step < PLAIN_RATE
+
+    @property
+    def _may_be_log(self) -> bool:
+        """Whether it is small Python growth, and the workload ended before it could be diagnosed."""
+        is_python = self.suspect.python_per_step >= self.per_step / 2
+        return self._is_small_heap and is_python and self.evidence.is_plain is None
+
+    @property
+    def is_unexamined(self) -> bool:
+        """Whether nothing tells it from a log."""
+        return self._may_be_log and self.suspect.is_plain is None
+
+    @property
     def _is_log(self) -> bool:
-        suspect, evidence = self.suspect, self.evidence
-        if suspect.name not in HEAPS or self.settings.strict or self.per_step >= PLAIN_RATE:
-            return False
-        if evidence.is_plain is None:  # the workload ended before it could be looked at
-            return suspect.python_per_step >= self.per_step / 2
-        return evidence.is_plain and evidence.resource == "python"
+        if self._may_be_log:
+            return bool(self.suspect.is_plain)
+        return self._is_small_heap and bool(self.evidence.is_plain) and self.evidence.resource == "python"
 
     def _whereabouts(self) -> str:
         sites, retainers = self.evidence.sites[:1], self.evidence.retainers[:1]
@@ -117,7 +130,7 @@ def cases_of(recording: Recording, suspects: Sequence[Suspect]) -> list[Case]:
             room = max(0, round(room - suspect.trend.per_step * (recording.steps - status.room_step)))
         steps = status.examined_at.get(suspect.key, 0) + recording.plan.settings.warmup
         evidence = status.evidence.get(suspect.key, Evidence())
-        cases.append(Case(suspect, evidence, room, steps, status, recording.plan.settings))
+        cases.append(Case(suspect, evidence, room, recording.steps, steps, status, recording.plan.settings))
     return cases
 
 

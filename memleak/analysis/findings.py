@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from memleak.analysis.cases import Case
 from memleak.analysis.growth import FRAGMENTATION_HINT, HEAPS, RULES, describe_rate
@@ -22,6 +23,9 @@ _HINTS = {
     "stranded": FRAGMENTATION_HINT,
     "inactive_split": FRAGMENTATION_HINT,
 }
+_NOT_PLAIN = (
+    "Objects such as functions, hooks or exceptions pile up. A longer run gives their line and holder."
+)
 
 
 def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
@@ -51,9 +55,10 @@ def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
         per_step,
         evidence.sites,
         evidence.retainers,
-        evidence.hint or _HINTS.get(suspect.name),
+        evidence.hint or (_NOT_PLAIN if suspect.is_plain is False else _HINTS.get(suspect.name)),
         _steps_until_full(room, rounded_per_step or per_step, trend),
         period=trend.period,
+        **_moments(case),
     )
 
 
@@ -65,8 +70,20 @@ def _graph_finding(case: Case, per_step: int) -> Finding:
     rate, own = describe_rate("graph", per_step), format_bytes(case.per_step)
     message = f"The autograd graph grows by {rate}. The kept tensors themselves are only {own} of that."
     finding = Finding("growth", message, "graph", "host", per_step, sites, evidence.retainers, evidence.hint)
+    finding = replace(finding, retainers_step=_moments(case)["retainers_step"])
     trend, room = case.suspect.trend, case.status.room.get("host")
     return replace(finding, steps_until_full=_steps_until_full(room, per_step, trend), period=trend.period)
+
+
+def _moments(case: Case) -> dict[str, Any]:
+    """Say when the evidence was gathered, where that is not about the whole run."""
+    evidence, most = case.evidence, 0.75 * case.steps
+    is_part = evidence.sites and 0 < evidence.traced_steps < most
+    is_early = evidence.is_named and 0 < evidence.named_at < most
+    return {
+        "sites_steps": evidence.traced_steps if is_part else None,
+        "retainers_step": evidence.named_at if is_early else None,
+    }
 
 
 def _shape(trend: Trend, resource: str) -> str:

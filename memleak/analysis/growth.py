@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from statistics import median
 
 from memleak.analysis.trend import Trend, assess, assess_total
 from memleak.model.results import Kind, Resource, Series
@@ -19,6 +20,7 @@ PATIENCE = 1024
 LONG_PATIENCE = 4096
 SLOWING_PATIENCE = 8192
 _LONGEST_TRACED_PERIOD = 64
+_FUNCTION_BYTES = 160
 FRAGMENTATION_HINT = "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer shapes."
 _Key = tuple[str, str]  # the name and the device of a series
 
@@ -90,6 +92,7 @@ class Suspect:
     is_count_flat: bool = False  # the number of tensors surely does not grow
     python_per_step: float = 0  # the part of heap growth that lies in Python's own pools
     heap_per_step: float = 0  # what grows along with these tensors
+    is_plain: bool | None = None  # a count of the other objects says that Python data grows; None without one
 
     @property
     def rule(self) -> Rule:
@@ -186,14 +189,26 @@ def _has_settled_enough(series: Series, final: bool) -> bool:
     return _late_gain(series) <= max(PLAIN_RATE * series.steps[-1] / 2, 64 * KIB)
 
 
-def _late_gain(series: Series) -> float:
-    """Return what the floor gained in the second half, less its largest jump, which may be an import."""
-    late = series.values[bisect_right(series.steps, series.steps[-1] / 2) - 1 :]
-    gains = [later - earlier for later, earlier in pairwise(accumulate(reversed(late), min))]
+def _part_from(series: Series, step: float) -> Series:
+    """Return the samples from the last one up to `step` on."""
+    start = max(0, bisect_right(series.steps, step) - 1)
+    return replace(series, steps=series.steps[start:], values=series.values[start:])
+
+
+def _gain_from(series: Series, step: float) -> float:
+    """Return what the floor has gained since `step`, less its largest jump, which may be an import."""
+    levels = accumulate(reversed(_part_from(series, step).values), min)
+    gains = [later - earlier for later, earlier in pairwise(levels)]
     return sum(gains) - max(gains, default=0)
 
 
-def smallest_rates(all_series: Sequence[Series], slacks: Mapping[str, float]) -> dict[str, float]:
+def _late_gain(series: Series) -> float:
+    return _gain_from(series, series.steps[-1] / 2)
+
+
+def smallest_rates(
+    all_series: Sequence[Series], slacks: Mapping[str, float], suspects: Sequence[Suspect]
+) -> dict[str, float]:
     """Return by resource about the least growth per step that these samples would have shown."""
     rates: dict[str, float] = {}
     for one in (_measured_part(one) for one in all_series if one.name in ("tensor", *HEAPS)):
@@ -201,9 +216,10 @@ def smallest_rates(all_series: Sequence[Series], slacks: Mapping[str, float]) ->
         if one.steps and one.steps[-1]:
             slack = slacks.get(one.name, rule.slack)
             noise = assess(one.steps, one.values, allowance=rule.allowance, slack=slack, final=True).noise
-            hidden = max(slack + 2 * noise, _late_gain(one) if one.name in HEAPS else 2)
-            rate = float(f"{rule.allowance + 2 * hidden / one.steps[-1]:.2g}")
-            rates[one.name] = max(rates.get(one.name, 0), rate)
+            shown = [s.trend.per_step for s in suspects if s.is_growing and s.name == one.name in HEAPS]
+            unexplained = 2 if one.name not in HEAPS else 0 if shown else _late_gain(one)
+            rate = float(f"{rule.allowance + 2 * max(slack + 2 * noise, unexplained) / one.steps[-1]:.2g}")
+            rates[one.name] = max(rates.get(one.name, 0), min([rate, *map(int, shown)]))
     return rates
 
 
@@ -238,6 +254,8 @@ def _suspect(
         final=final,
         last_value=last,
     )
+    if one.name == "python":
+        return _python_suspect(one, series.get(("not_plain", one.device)), trend, allowance, slack)
     blocks = series.get(("blocks", one.device)) if one.name == "tensor" else None
     if blocks is None or (tolerated and not trend.noise):
         return Suspect(*key, trend)
@@ -249,6 +267,24 @@ def _suspect(
     if counted.state == "doubt" and trend.state == "flat":
         return Suspect(*key, replace(counted, per_step=trend.per_step))
     return Suspect(*key, trend, is_count_flat=counted.state == "flat")
+
+
+def _python_suspect(
+    heap: Series, counts: Series | None, trend: Trend, allowance: float, slack: float
+) -> Suspect:
+    """A few hundred bytes a step hide in the heap's noise, but a count of objects has none."""
+    if counts is None or len(counts.steps) < 3 or counts.steps[-1] < heap.steps[-1] / 2:
+        return Suspect(heap.name, heap.device, trend)
+    since = heap.steps[-1] / 4
+    is_plain = _FUNCTION_BYTES * _gain_from(counts, since) <= _gain_from(heap, since) / 4
+    if not is_plain and trend.state != "growing":
+        late = _part_from(heap, heap.steps[-1] / 2)
+        samples = pairwise(zip(late.steps, late.values, strict=True))
+        rate = median([(y - x) / (b - a) for (a, x), (b, y) in samples if b > a] or [0])
+        is_notable = (rate - allowance) * heap.steps[-1] > slack
+        if is_notable and (counted := assess(counts.steps, counts.values, is_count=True)).state == "growing":
+            trend = Trend("growing", rate, counted.gap, counted.is_slowing, trend.noise)
+    return Suspect(heap.name, heap.device, trend, is_plain=is_plain)
 
 
 def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
@@ -274,7 +310,8 @@ def _merge_heaps(suspects: list[Suspect], everything: Sequence[Suspect]) -> list
     rates = {s.name: s.trend.per_step for s in everything if s.key == leader.key and s.is_growing}
     rates[leader.name] = leader.trend.per_step
     trend = replace(leader.trend, per_step=sum(rates.values()))
-    merged = replace(leader, trend=trend, python_per_step=rates.get("python", 0))
+    is_plain = next((suspect.is_plain for suspect in everything if suspect.name == "python"), None)
+    merged = replace(leader, trend=trend, python_per_step=rates.get("python", 0), is_plain=is_plain)
     return [*(suspect for suspect in suspects if suspect not in heaps), merged]
 
 

@@ -46,7 +46,7 @@ def examine(recording: Recording) -> Examined:
     add_what_stays(draft, recording, {suspect.key for suspect in suspects})
 
     is_cut_short = status.stop is Stop.TIME
-    rates = smallest_rates(recording.series, slacks_of(recording))
+    rates = smallest_rates(recording.series, slacks_of(recording), suspects)
     coverage = Coverage(steps, round(status.seconds, 2), 1, rates, is_cut_short)
     draft = replace(draft, coverage=coverage, holders=status.holders)
     is_slow = settings.steps is None and (is_cut_short or status.seconds > _SLOW_SECONDS)
@@ -75,6 +75,10 @@ def _add_case(draft: Result, doubts: list[str], case: Case, recording: Recording
     elif (remaining := case.steps_until_bound) is not None:
         doubts.append(f"{case.suspect.subject} is still growing. {case.describe_bound()}")
         doubts.append(_how_to_run(2 * (case.steps_run + remaining), recording))
+    elif case.is_unexamined:
+        rate = describe_rate("python", round(case.per_step, 2))
+        doubts.append(f"{case.suspect.subject} grows by {rate}, too late to tell a leak from a log.")
+        doubts.append(_how_to_run(2 * recording.steps, recording))
     elif case.is_scoped and recording.status.stop in (Stop.STEPS, Stop.INTERRUPTED):
         holder = case.evidence.retainers[0]
         doubts.append(f"{case.suspect.subject} is growing in {holder}, which goes when that call returns.")

@@ -21,7 +21,7 @@ from memleak.recording.sampler import Sampler
 _HOST_SERIES = ("python", "native", "copied", "shared", "fd", "thread", "process")
 _DEVICE_SERIES = ("private_pool", "managed")  # no tensor accounts for these
 _ABOUT_HOLDERS = (
-    *("retainers", "is_named", "hint", "bound", "is_cache"),
+    *("retainers", "is_named", "named_at", "hint", "bound", "is_cache"),
     *("graph_nodes", "is_plain", "local_depth", "is_library_local"),
 )
 
@@ -142,7 +142,7 @@ class Diagnoser:
             evidence = Evidence(failure=f"{type(error).__name__}: {error}")
         finally:
             Walk.latest = math.inf
-        self._current = None
+        self._current, evidence.named_at = None, self._sampler.step
         earlier = self._status.evidence.get(suspect.key)
         # A workload that has ended has let go of its names.
         if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):

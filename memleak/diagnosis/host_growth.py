@@ -17,7 +17,7 @@ from memleak.diagnosis.sites import Places
 from memleak.diagnosis.walk import Walk, find_roots
 from memleak.diagnosis.weights import BUFFERS, add_growing_holders, weigh
 from memleak.model.results import COUNTED_RESOURCES
-from memleak.model.stacks import Stack, is_harness_file, stack_of
+from memleak.model.stacks import Stack, is_own_work, stack_of
 from memleak.recording.records import Evidence
 
 _TRACEMALLOC_FRAMES = 24
@@ -133,7 +133,7 @@ def _python_allocations(count: int, collect: Collect, seconds: float) -> Gains:
         sizes: Counter[Stack] = Counter()
         for statistic in tracemalloc.take_snapshot().statistics("traceback"):
             stack = tuple((frame.filename, frame.lineno, "") for frame in reversed(statistic.traceback))
-            if not is_harness_file(stack[0][0]) and all(file != __file__ for file, _, _ in stack):
+            if not is_own_work(stack):
                 sizes[stack] += statistic.size
         return sizes
 

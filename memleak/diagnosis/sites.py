@@ -81,6 +81,7 @@ class Places:
         """Fill in the sites, ignored or not, and their rates over `steps`."""
         evidence.sites = self.sites(sizes, ignored=False)
         evidence.ignored_sites = self.sites(sizes, ignored=True)
+        evidence.traced_steps = steps
         evidence.per_step = sum(site.bytes for site in evidence.sites) / max(1, steps)
         evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
 

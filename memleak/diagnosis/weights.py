@@ -3,30 +3,22 @@
 import array
 import io
 import sys
-import types
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from memleak.devices.tensors import is_node_type, is_tensor, storages_of
 from memleak.diagnosis.hints import hint_for
 from memleak.diagnosis.paths import Path, PathWriter, length_of
 from memleak.diagnosis.walk import LEAVES, LocalName, Visit, Walk, find_roots, is_array, is_opaque_type
+from memleak.probes.not_plain import NOT_PLAIN
 from memleak.recording.records import Evidence
 
 # Rough sizes: the weights only rank the holders, and are never reported.
 _OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES, _HANDLE_BYTES = 64, 16, 500, 2048
 _WORTH_REMEMBERING = 256
 _DOMINANT = 0.6
-# Code, and what keeps code or resources alive. Other objects are records of numbers and strings.
-_NOT_PLAIN = (
-    *(types.FunctionType, types.MethodType, types.CellType, types.FrameType, types.GeneratorType, type),
-    *(types.TracebackType, BaseException, weakref.ref, torch.Tensor, torch.nn.Module),
-)
 # These reserve room ahead and grow in rare jumps, so they are weighed by what they hold.
 BUFFERS: dict[type, Callable[[Any], int]] = {
     bytearray: len,
@@ -87,7 +79,7 @@ def _weigh(workload: object, into_libraries: bool) -> tuple[Walk, Weights]:
             nodes += is_node_type(type(visit.thing))
     for visit in reversed(walk.visits.values()):
         kind, key = type(visit.thing), _key(visit)
-        if issubclass(kind, _NOT_PLAIN) or is_node_type(kind) or is_opaque_type(kind):
+        if issubclass(kind, NOT_PLAIN) or is_node_type(kind) or is_opaque_type(kind):
             not_plain[key] = below[key]
         if visit.parent is not None:
             below[_key(visit.parent)] += below[key]

@@ -57,6 +57,8 @@ class Finding:
     phase: str | None = None  # the evaluation in which it was found
     period: int | None = None  # in steps, of growth that comes at intervals
     sites_show_change: bool = False  # their bytes are what a regression added, and not all that they hold
+    sites_steps: int | None = None  # in which they gained their bytes, if that is only part of the run
+    retainers_step: int | None = None  # of their counts, if that is well before the end
 
     def matches(self, expectation: str) -> bool:
         """Say whether this is what `growth`, `growth:tensor` or `limit:peak_bytes` asks for."""

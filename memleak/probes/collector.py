@@ -38,6 +38,7 @@ class Collector:
     _has_refrozen = False  # the workload's objects too, after a full collection that someone else started
     _is_ours = False
     has_inherited = False  # objects, from a parent that forked
+    freezes = 0  # after someone else's collections
 
     def __init__(self, probes: list[TensorProbe]) -> None:
         self.probes = probes
@@ -90,6 +91,7 @@ class Collector:
             if self._may_freeze:
                 (gc.unfreeze if phase == "start" else gc.freeze)()
                 Collector._has_refrozen = True
+                Collector.freezes += phase == "stop"
         elif phase == "start":
             self._before = [(probe, probe.freed_bytes()) for probe in self.probes]
         else:

@@ -27,7 +27,7 @@ UNSET = -(2**63)
 _SIGNATURE = int.from_bytes(b"memleak\0", "little")
 _MOST_BYTES = 32 << 20  # enough for 64 GPUs; the file has only what is used
 _ANSWER_START, _ANSWER_END = 16, 4096  # in words
-_COUNTS = ("blocks", "fd", "thread", "process", "retries", "ooms")
+_COUNTS = ("blocks", "not_plain", "fd", "thread", "process", "retries", "ooms")
 _PATIENCE_SECONDS = 30  # of a script, whose work matters more than its measurement
 
 

@@ -59,6 +59,7 @@ class Evidence:
     sites: list[Site] = field(default_factory=list)
     retainers: list[str] = field(default_factory=list)
     is_named: bool = False  # some retainer starts at a name
+    named_at: int = 0  # the step at which the retainers were found
     hint: str | None = None
     bound: Bound | None = None
     is_cache: bool = False  # a table with no bound holds it
@@ -69,6 +70,7 @@ class Evidence:
     is_plain: bool | None = None  # it is numbers, strings and their containers; None if that is not known
     resource: Resource | None = None  # where the diagnosis knows better than the series
     per_step: float = 0  # the growth at `sites`
+    traced_steps: int = 0  # in which they gained their bytes
     is_rate_better: bool = False  # than that of the series
     ignored_sites: list[Site] = field(default_factory=list)
     ignored_per_step: float = 0

@@ -10,6 +10,7 @@ from memleak.devices import registry
 from memleak.devices.base import TensorProbe
 from memleak.probes.collector import Collector
 from memleak.probes.host import HostProbe
+from memleak.probes.not_plain import NotPlainCounter
 from memleak.recording.capture import Capture
 from memleak.recording.tensor_usage import TensorUsage
 
@@ -45,6 +46,7 @@ class Sampler:
         self.step = -self._capture.plan.settings.warmup
         self.next_slow = self._steps_cut = self._last_heap_step = self._slow_series = 0
         self.are_heaps_disturbed = False
+        self._not_plain = NotPlainCounter()
         self.recorded.clear()
         self._capture.clear()
         for usage in self.usage.values():
@@ -113,14 +115,19 @@ class Sampler:
         """Add the heaps' samples. A diagnosis fills them itself, so its steps are cut out of their series."""
         if self.are_heaps_disturbed:
             self._steps_cut = self.step - self._last_heap_step
+            self._not_plain.skip()
         self._last_heap_step = self.step - self._steps_cut
+        counts = self._capture.column("not_plain", "host", _SLOW_CAPACITY)
         for index, name in enumerate(self.host.heaps):
             column = self._capture.column(name, "host", _SLOW_CAPACITY)
             value = self._heaps_before[index] - self._own_heaps[index]
             if self.are_heaps_disturbed:
                 self._own_heaps[index] += value - self._last_heaps[index]
                 continue
-            self._last_heaps[index] = value
+            has_risen, self._last_heaps[index] = value > self._last_heaps[index], value
+            # A heap that is flat pays nothing for this.
+            if name == "python" and has_risen and (count := self._not_plain.read()) is not None:
+                counts.add(self._last_heap_step, count)
             if not (skip_native and name == "native"):
                 column.add(self._last_heap_step, value)
         self.are_heaps_disturbed = False

@@ -57,9 +57,10 @@ def details_of(
 ) -> Details:
     """Explain a result. `with_metrics` is for formats that have no table of metrics."""
     statements = [Statement([line], []) for line in _unmet_expectations(result)]
-    for finding in result.findings:
+    for index, finding in enumerate(result.findings):
+        is_repeat = bool(index) and finding.sites == result.findings[index - 1].sites
         shape = sparkline(series_at_fault(result, finding), bars)
-        statements.append(Statement(printable_lines(finding.message), _evidence(finding), shape))
+        statements.append(Statement(printable_lines(finding.message), _evidence(finding, is_repeat), shape))
     if result.reason:
         statements.append(Statement(printable_lines(result.reason), []))
     remarks = _untabled_metrics(result) if with_metrics else []
@@ -89,23 +90,29 @@ def _unmet_expectations(result: Result) -> list[str]:
     return lines
 
 
-def _evidence(finding: Finding) -> list[Fact]:
+def _evidence(finding: Finding, is_repeat: bool) -> list[Fact]:
+    """One change often raises several peaks. A finding that `is_repeat` has the sites of the one before."""
     facts = []
     if finding.sites:
         sites, more = first_rows(finding.sites)
         verb = _SITE_VERBS.get(finding.resource or "", "allocated")
         is_peak = finding.kind in ("limit", "regression") and finding.metric != RETAINED
         label = "added at" if finding.sites_show_change else "at the peak" if is_peak else f"{verb} at"
-        facts.append(Fact(label, [_site(site, finding) for site in sites], more, is_code=True))
+        span = f"gained in {steps:,} traced step{'s' * (steps > 1)}" if (steps := finding.sites_steps) else ""
+        more = "; ".join(filter(None, [more, span]))
+        listed = Fact(label, [_site(site, finding) for site in sites], more, is_code=True)
+        facts.append(_prose(label, "the same lines") if is_repeat and len(sites) > 1 else listed)
     if finding.retainers:
         retainers, more = first_rows(finding.retainers)
         label = "worst keys" if finding.kind == "checkpoint_bloat" else "kept alive by"
+        moment = f"as of step {finding.retainers_step:,}" if finding.retainers_step else ""
+        more = "; ".join(filter(None, [more, moment]))
         facts.append(Fact(label, [Item(printable(path)) for path in retainers], more, is_code=True))
     if finding.steps_until_full is not None:
         rounded = int(float(f"{finding.steps_until_full:.3g}"))  # it is only an extrapolation
-        steps = "1 step" if rounded == 1 else f"{rounded:,} steps"
+        left = "1 step" if rounded == 1 else f"{rounded:,} steps"
         label = "out of room" if finding.resource in (*COUNTED_RESOURCES, "checkpoint") else "out of memory"
-        facts.append(_prose(label, f"in about {steps}"))
+        facts.append(_prose(label, f"in about {left}"))
     if finding.hint:
         facts.append(_prose("hint", finding.hint))
     return facts

@@ -92,3 +92,13 @@ def test_kept_losses_cost_their_graphs_at_the_line_that_keeps_them():
     finding = only_finding(watch("kept_losses"))
     assert finding["resource"] == "graph" and source_of(finding) == "losses.append(loss)"
     assert 40 * 300 < finding["per_step"] < 40 * 1500  # two nodes for each layer
+
+
+@pytest.mark.parametrize("steps", [50, pytest.param(100, marks=slow), 300])
+def test_a_hook_on_each_step_is_no_log_however_soon_the_script_ends(steps):
+    finding = only_finding(watch("hooks", steps))
+    assert source_of(finding).startswith("model.register_forward_hook(")
+    assert all(site["file"].endswith("jobs.py") for site in finding["sites"])
+    counted_at = finding["retainers_step"] or steps - 5
+    assert f"_forward_hooks (OrderedDict, {counted_at + 5} items)" in finding["retainers"][0]
+    assert 0 < finding["sites_steps"] <= 16

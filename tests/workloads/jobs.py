@@ -90,6 +90,12 @@ def log():
         history.append({"step": step, "loss": step / 7, "rate": step / 9})
 
 
+def hooks():
+    for _ in range(int(sys.argv[2])):
+        model.register_forward_hook(lambda *_: None)
+        train()
+
+
 def kept_losses():
     deep = nn.Sequential(*(nn.Linear(16, 16) for _ in range(20)))
     losses = []

@@ -5,9 +5,9 @@ from render import samples
 from render.samples import growth, healthy, leaking, series
 
 from memleak.model.errors import CheckFailed
-from memleak.model.results import Series, Site, Table
+from memleak.model.results import Finding, Series, Site, Table
 from memleak.render.text import describe
-from memleak.render.trends import BARS, series_at_fault, sparkline
+from memleak.render.trends import BARS, result_sparkline, series_at_fault, sparkline
 from memleak.render.wording import metric_change, split_variant
 
 
@@ -101,6 +101,30 @@ def test_a_sparkline_follows_the_floor_after_warm_up():
     steps = list(range(-7, 129))
     values = [10**9 if step <= 0 else 128 * step + samples.MIB * (step % 2) for step in steps]
     assert sparkline(Series("tensor", "cpu", "bytes", steps, values), BARS) == BARS
+
+
+def test_steady_growth_is_a_straight_line_however_it_was_sampled():
+    steps = sorted({round(1.04**power) for power in range(180)})
+    assert sparkline(Series("python", "host", "bytes", steps, [200 * step for step in steps]), BARS) == BARS
+
+
+def test_a_pass_is_drawn_against_its_whole_level():
+    steps = list(range(129))
+    warmed_up = Series("tensor", "cpu", "bytes", steps, [800 if step < 9 else 1000 for step in steps])
+    assert result_sparkline(healthy(series=[warmed_up]), BARS) == "▁▂▂▂▂▂▂▂"
+
+
+def test_evidence_from_part_of_the_run_says_so():
+    text = describe(leaking(findings=[growth(sites_steps=16, retainers_step=1200)]))
+    assert "gained in 16 traced steps" in text and "as of step 1,200" in text
+    assert "traced" not in describe(leaking()) and "as of" not in describe(leaking())
+
+
+def test_lines_that_raise_several_peaks_are_listed_once():
+    sites = [Site("model.py", 41, 2048), Site("model.py", 42, 1024)]
+    rises = [Finding("regression", "It rose.", sites=one, sites_show_change=True) for one in (sites, sites)]
+    text = describe(leaking(findings=[*rises, replace(rises[0], sites=sites[::-1])]))
+    assert (text.count("model.py:41"), text.count("the same lines")) == (2, 1)
 
 
 @pytest.mark.parametrize(("steps", "wanted"), [(0, ""), (1, ""), (2, "▁▁▁▁████")])
