@@ -1,6 +1,6 @@
 """Turns the series of a run into suspects: one for each cause, not one for each symptom."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -224,7 +224,7 @@ def smallest_rates(
 
 
 def _measured_part(series: Series) -> Series:
-    start = sum(step < 0 for step in series.steps)
+    start = bisect_left(series.steps, 0)
     return replace(series, steps=series.steps[start:], values=series.values[start:])
 
 

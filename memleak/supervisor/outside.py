@@ -30,6 +30,8 @@ class OutsideSampler:
         self._folder, self._plan = folder, plan
         self._captures: dict[psutil.Process, tuple[Capture, int, float]] = {}  # with its first step and time
         self._next_step = 1
+        self._pids: list[int] = []
+        self._descendants: list[psutil.Process] = []
 
     def sample(self, parent: int, step: int, recording: Container[int]) -> None:
         """`recording` has the IDs of the children that need no help."""
@@ -37,8 +39,7 @@ class OutsideSampler:
             return
         self._next_step = step + 1 + step // _SAMPLES_PER_RUN
         with contextlib.suppress(psutil.Error, OSError):  # one has just ended
-            children = psutil.Process(parent).children(recursive=True)
-            silent = {child for child in children if child.pid not in recording}
+            silent = {child for child in self._descendants_of(parent) if child.pid not in recording}
             for process in self._captures.keys() - silent:
                 os.unlink(self._captures.pop(process)[0].path or "")
             for process in silent:
@@ -48,6 +49,12 @@ class OutsideSampler:
                     capture.column("private", "host", 1024).add(step - first, private)
                 if time.monotonic() - since > _START_UP_SECONDS:
                     capture.beat(step - first)
+
+    def _descendants_of(self, parent: int) -> list[psutil.Process]:
+        """Finding them reads a file of every process on the machine, so it waits until those have changed."""
+        if (pids := psutil.pids()) != self._pids:
+            self._descendants, self._pids = psutil.Process(parent).children(recursive=True), pids
+        return self._descendants
 
     def _follow(self, process: psutil.Process, step: int) -> tuple[Capture, int, float]:
         child = Child(f"{process.name()} (process {process.pid})", process.name(), time.monotonic_ns())
