@@ -17,7 +17,7 @@ model.embed, model.blocks, model.head = embed, blocks, head
 optimizer = torch.optim.AdamW(model.parameters())
 
 samples = []
-for _ in range(24):
+for _ in range(40):
     tokens = torch.randint(words, (batch_size, 512), device="cuda")
     with torch.autocast("cuda"):
         logits = model(tokens)

@@ -18,7 +18,7 @@ from memleak.emulator.choice import require_configured_gpu
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.model.breakdown import Breakdown
 from memleak.model.errors import CheckFailed
-from memleak.model.results import Result, Table, decide
+from memleak.model.results import HOLDERS, Result, Table, decide
 from memleak.probes.collector import Collector
 from memleak.probes.heap import native_heap_reader
 from memleak.recording.records import Plan
@@ -91,7 +91,7 @@ def holders(device: Device | None = "auto") -> Result:
         live[probe] |= {storage.data_ptr(): storage.nbytes() for storage in existing_storages()}
     found = find_holders(live[probe]).holders
     table = Table("Live bytes by holder", ["holder", "live_bytes"], [[one.path, one.bytes] for one in found])
-    draft = replace(draft_for("holders", probe), holders=found, tables=[table])
+    draft = replace(draft_for(HOLDERS, probe), holders=found, tables=[table])
     draft.metrics["resident_bytes"] = sum(live[probe].values())
     return with_emulation(decide(draft), omissions_so_far())
 

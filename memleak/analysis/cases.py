@@ -32,7 +32,6 @@ class Case:
     evidence: Evidence
     room: int | None  # bytes left where it grows
     steps: int  # that were measured
-    steps_run: int  # when it was last diagnosed, warm-up included
     status: Status
     settings: Settings
 
@@ -76,6 +75,12 @@ class Case:
             return bool(self.suspect.is_plain)
         return self._is_small_heap and bool(self.evidence.is_plain) and self.evidence.resource == "python"
 
+    @property
+    def is_untraced(self) -> bool:
+        """Whether it would have had a line, had the workload not ended."""
+        is_traceable = self.suspect.name in ("tensor", *HEAPS) and not self.suspect.is_seldom
+        return is_traceable and self.status.stop is Stop.ENDED and not self.evidence.sites
+
     def _whereabouts(self) -> str:
         sites, retainers = self.evidence.sites[:1], self.evidence.retainers[:1]
         return "".join([*(f" at {s.file}:{s.line}" for s in sites), *(f", in {path}" for path in retainers)])
@@ -102,21 +107,26 @@ class Case:
         return f"{self.suspect.subject} grows by {rate} at an ignored site: {places}."
 
     @property
+    def steps_to_fill(self) -> int:
+        """After how many steps in all the container that bounds the growth is full."""
+        bound = self.evidence.bound
+        assert bound is not None
+        return round(bound.capacity * (self.evidence.named_at + self.settings.warmup) / max(1, bound.items))
+
+    @property
     def steps_until_bound(self) -> int | None:
         """How much longer the growth lasts, where a container ends it before memory does."""
-        bound = self.evidence.bound
-        if bound is None or not bound.items:
+        if self.evidence.bound is None or not self.evidence.bound.items:
             return None
-        steps = round((bound.capacity - bound.items) * self.steps_run / bound.items)
+        steps = max(0, self.steps_to_fill - self.steps - self.settings.warmup)
         return None if self.runs_out_within(steps) else steps
 
     def runs_out_within(self, steps: int) -> bool:
         return self.room is not None and steps * self.per_step > self.room
 
     def describe_bound(self) -> str:
-        bound = self.evidence.bound
+        bound, steps = self.evidence.bound, self.steps_to_fill
         assert bound is not None
-        steps = round(bound.capacity * self.steps_run / max(1, bound.items))
         end = f"after about {steps:,} steps and {format_bytes(steps * self.per_step)}"
         return f"The growth is bounded: {bound.container} stops at {bound.capacity:,} items, {end}."
 
@@ -128,9 +138,8 @@ def cases_of(recording: Recording, suspects: Sequence[Suspect]) -> list[Case]:
         room = status.room.get(suspect.device) if is_memory else None
         if room is not None and status.stop is None:
             room = max(0, round(room - suspect.trend.per_step * (recording.steps - status.room_step)))
-        steps = status.examined_at.get(suspect.key, 0) + recording.plan.settings.warmup
         evidence = status.evidence.get(suspect.key, Evidence())
-        cases.append(Case(suspect, evidence, room, recording.steps, steps, status, recording.plan.settings))
+        cases.append(Case(suspect, evidence, room, recording.steps, status, recording.plan.settings))
     return cases
 
 

@@ -87,6 +87,16 @@ def _headline(metric: str, rise: float, changes: Sequence[Part], site: Site) -> 
     return f"{label} +{format_bytes(rise)}: {what}, {site.file}:{site.line}{share}"
 
 
+def _within_a_step(changes: Sequence[Part], result: Result) -> list[Part]:
+    """Gradients last from step to step in some loops and not in others, which the size of the rise tells."""
+    rise = result.metrics.get("step_peak_bytes", 0) - result.baseline.get("step_peak_bytes", 0)
+    choices = (
+        [part for part in changes if part.category not in (*_HELD_BETWEEN_STEPS, *also)]
+        for also in ((), ("gradients",))
+    )
+    return min(choices, key=lambda parts: abs(sum(part.site.bytes for part in parts) - rise))
+
+
 def explain_regressions(result: Result, before: Digest) -> Result:
     """Give each regression of a peak the lines that changed. Without both breakdowns it is left as it is."""
     if not before or not result.breakdown or not digest_of(result.breakdown):
@@ -94,8 +104,7 @@ def explain_regressions(result: Result, before: Digest) -> Result:
     changes = changes_since(before, result.breakdown)
     by_metric = {"setup_peak_bytes": changes}
     if result.breakdown.moment == "peak":
-        in_step = [part for part in changes if part.category not in _HELD_BETWEEN_STEPS]
-        by_metric = {"peak_bytes": changes, "step_peak_bytes": in_step}
+        by_metric = {"peak_bytes": changes, "step_peak_bytes": _within_a_step(changes, result)}
         # Warm-up steps count as set-up, so as a rule its peak is the same moment of an earlier step.
         if all(m.get("setup_peak_bytes") == m.get("peak_bytes") for m in (result.metrics, result.baseline)):
             by_metric["setup_peak_bytes"] = changes

@@ -23,9 +23,7 @@ _HINTS = {
     "stranded": FRAGMENTATION_HINT,
     "inactive_split": FRAGMENTATION_HINT,
 }
-_NOT_PLAIN = (
-    "Objects such as functions, hooks or exceptions pile up. A longer run gives their line and holder."
-)
+_NOT_PLAIN = "Objects such as functions, hooks or exceptions pile up."
 
 
 def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
@@ -47,6 +45,7 @@ def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
     if evidence.bound:
         message += f" {case.describe_bound()} That does not fit."
     room = case.room if suspect.rule.kind == "growth" else None
+    pace = (rounded_per_step or per_step) + (suspect.heap_per_step if suspect.device == "cpu" else 0)
     return Finding(
         suspect.rule.kind,
         message,
@@ -56,7 +55,7 @@ def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
         evidence.sites,
         evidence.retainers,
         evidence.hint or (_NOT_PLAIN if suspect.is_plain is False else _HINTS.get(suspect.name)),
-        _steps_until_full(room, rounded_per_step or per_step, trend),
+        _steps_until_full(room, pace, trend),
         period=trend.period,
         **_moments(case),
     )
@@ -66,7 +65,7 @@ def _graph_finding(case: Case, per_step: int) -> Finding:
     evidence, sites = case.evidence, case.evidence.sites
     if kept := evidence.kept_at:
         others = (site for site in sites if (site.file, site.line) != (kept.file, kept.line))
-        sites = [replace(kept, bytes=per_step * case.steps_run), *others]
+        sites = [replace(kept, bytes=per_step * (case.steps + case.settings.warmup)), *others]
     rate, own = describe_rate("graph", per_step), format_bytes(case.per_step)
     message = f"The autograd graph grows by {rate}. The kept tensors themselves are only {own} of that."
     finding = Finding("growth", message, "graph", "host", per_step, sites, evidence.retainers, evidence.hint)

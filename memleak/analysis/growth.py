@@ -255,7 +255,7 @@ def _suspect(
         last_value=last,
     )
     if one.name == "python":
-        return _python_suspect(one, series.get(("not_plain", one.device)), trend, allowance, slack)
+        return _python_suspect(one, series.get(("not_plain", one.device)), trend, allowance)
     blocks = series.get(("blocks", one.device)) if one.name == "tensor" else None
     if blocks is None or (tolerated and not trend.noise):
         return Suspect(*key, trend)
@@ -269,9 +269,7 @@ def _suspect(
     return Suspect(*key, trend, is_count_flat=counted.state == "flat")
 
 
-def _python_suspect(
-    heap: Series, counts: Series | None, trend: Trend, allowance: float, slack: float
-) -> Suspect:
+def _python_suspect(heap: Series, counts: Series | None, trend: Trend, allowance: float) -> Suspect:
     """A few hundred bytes a step hide in the heap's noise, but a count of objects has none."""
     if counts is None or len(counts.steps) < 3 or counts.steps[-1] < heap.steps[-1] / 2:
         return Suspect(heap.name, heap.device, trend)
@@ -281,8 +279,8 @@ def _python_suspect(
         late = _part_from(heap, heap.steps[-1] / 2)
         samples = pairwise(zip(late.steps, late.values, strict=True))
         rate = median([(y - x) / (b - a) for (a, x), (b, y) in samples if b > a] or [0])
-        is_notable = (rate - allowance) * heap.steps[-1] > slack
-        if is_notable and (counted := assess(counts.steps, counts.values, is_count=True)).state == "growing":
+        counted = assess(counts.steps, counts.values, is_count=True)
+        if rate > allowance and counted.state == "growing":
             trend = Trend("growing", rate, counted.gap, counted.is_slowing, trend.noise)
     return Suspect(heap.name, heap.device, trend, is_plain=is_plain)
 

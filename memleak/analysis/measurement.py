@@ -64,7 +64,7 @@ def examine(recording: Recording) -> Examined:
         cause = cause.format(settings=settings, status=status, subject=recording.plan.subject.lower())
         if doubts or (status.stop in _CUT_SHORT and (draft.findings or not recording.plan.pass_seconds)):
             remarks = notes if draft.findings or not doubts else doubts
-            remarks.insert(0, f"The run ended after {steps:,} steps because {cause}.")
+            remarks.insert(0, f"The run ended after {steps:,} measured steps because {cause}.")
     notes += status.facts.notes
     return draft, list(dict.fromkeys(doubts))
 
@@ -72,9 +72,9 @@ def examine(recording: Recording) -> Examined:
 def _add_case(draft: Result, doubts: list[str], case: Case, recording: Recording) -> None:
     if excuse := case.excuse():
         draft.notes.append(excuse)
-    elif (remaining := case.steps_until_bound) is not None:
+    elif case.steps_until_bound is not None:
         doubts.append(f"{case.suspect.subject} is still growing. {case.describe_bound()}")
-        doubts.append(_how_to_run(2 * (case.steps_run + remaining), recording))
+        doubts.append(_how_to_run(2 * max(case.steps_to_fill, case.steps), recording))
     elif case.is_unexamined:
         rate = describe_rate("python", round(case.per_step, 2))
         doubts.append(f"{case.suspect.subject} grows by {rate}, too late to tell a leak from a log.")
@@ -86,6 +86,9 @@ def _add_case(draft: Result, doubts: list[str], case: Case, recording: Recording
         draft.findings.append(finding_of(case, _rounded_rate(case, recording.series)))
         if case.evidence.ignored_sites:
             draft.notes.append(case.ignored_note())
+        if case.is_untraced:
+            subject = recording.plan.subject
+            draft.notes.append(f"{subject} ended before the growth was traced. A longer run gives its line.")
     if case.evidence.failure:
         draft.notes.append(f"The diagnosis is incomplete, because it met {case.evidence.failure}")
 
@@ -95,6 +98,8 @@ def _how_to_run(steps: int, recording: Recording) -> str:
     if recording.status.stop is Stop.TIME:
         seconds = settings.max_time * (steps + settings.warmup) / max(1, recording.steps + settings.warmup)
         return f"To settle it, allow {steps:,} steps with --max-time {1.2 * seconds + 1:.0f}."
+    if recording.status.stop is Stop.ENDED and (warmup := settings.warmup):  # which the loop counts too
+        return f"To settle it, run {steps + warmup:,} steps or more, of which {warmup} warm up."
     return f"To settle it, run {steps:,} steps or more."
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from memleak.analysis.growth import Suspect
@@ -111,20 +111,18 @@ class Diagnoser:
             return investigate_cycle(sampler.usage[suspect.device].probe, places, gap, sampler.collect)
         if suspect.is_seldom:
             return self._seldom.investigate(suspect, sampler.step, self.workload)
-        if can_step and suspect.name in _DEVICE_SERIES:
-            counters = sampler.usage[suspect.device].probe.other_counters
-            return investigate_host(
-                suspect,
-                lambda: counters()[suspect.name],
-                places,
-                self.workload,
-                sampler.collect,
-                self._window,
-            )
-        if can_step and suspect.name in _HOST_SERIES:
-            readers = sampler.host.readers | sampler.host.heaps
-            read = readers.get("native" if suspect.name == "python" else suspect.name) or readers["python"]
-            return investigate_host(suspect, read, places, self.workload, sampler.collect, self._window)
+        if can_step and (read := self._reader_of(suspect)):
+            collect, seconds = sampler.collect, self._window
+            return investigate_host(suspect, read, places, self.workload, collect, seconds, sampler.step)
+        return None
+
+    def _reader_of(self, suspect: Suspect) -> Callable[[], int] | None:
+        if suspect.name in _DEVICE_SERIES:
+            counters = self._sampler.usage[suspect.device].probe.other_counters
+            return lambda: counters()[suspect.name]
+        if suspect.name in _HOST_SERIES:
+            readers = self._sampler.host.readers | self._sampler.host.heaps
+            return readers.get("native" if suspect.name == "python" else suspect.name) or readers["python"]
         return None
 
     def _resume(self, has_stepped: bool | None) -> None:
@@ -142,7 +140,7 @@ class Diagnoser:
             evidence = Evidence(failure=f"{type(error).__name__}: {error}")
         finally:
             Walk.latest = math.inf
-        self._current, evidence.named_at = None, self._sampler.step
+        self._current, evidence.named_at = None, self._status.taken - self._plan.settings.warmup
         earlier = self._status.evidence.get(suspect.key)
         # A workload that has ended has let go of its names.
         if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):

@@ -63,7 +63,10 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
     if is_tensor(things[-1]) and ".grad_fn" in dict(tensor_links(things[-1])):
         advice = "Keep tensor.item() instead, or a limited number of tensor.detach()."
         return f"Each of these tensors also keeps its autograd graph. {advice}"
-    advice = "Clear it, bound it with deque(maxlen=...), or keep only a summary."
+    if path.bound:
+        return "This collection is bounded, but too loosely. Lower its bound, or keep only a summary."
+    cure = "drop its oldest keys" if path.is_cache else "bound it with deque(maxlen=...)"
+    advice = f"Clear it, {cure}, or keep only a summary."
     return f"Nothing empties this collection. {advice}" if path.has_collection else None
 
 
@@ -74,7 +77,8 @@ def _slice_hint(things: list[Any]) -> str | None:
             size = torch.Tensor.numel(view) * torch.Tensor.element_size(view)  # type: ignore[arg-type]
         if 2 * size <= storage.nbytes() and len(things) > 1:
             part, whole = format_bytes(size), format_bytes(storage.nbytes())
-            return f"A slice of {part} keeps its whole storage of {whole} alive. Keep slice.clone() instead."
+            advice = "Keep slice.clone() instead, and only a limited number."
+            return f"A slice of {part} keeps its whole storage of {whole} alive. {advice}"
     return None
 
 

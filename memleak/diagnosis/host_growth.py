@@ -21,6 +21,7 @@ from memleak.model.stacks import Stack, is_own_work, stack_of
 from memleak.recording.records import Evidence
 
 _TRACEMALLOC_FRAMES = 24
+_SHORT_RUN = 64  # steps. So early, the workload may be about to end
 _FORMATTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _HINTS = {
     "buffer": "Nothing empties this buffer. Truncate it, or write to a file.",
@@ -41,11 +42,13 @@ def investigate_host(
     workload: object,
     collect: Collect,
     seconds: float,
+    step: int,
 ) -> Investigation:
     """`read` returns the counter that grows. No tracing that slows the steps lasts longer than `seconds`."""
     is_heap = suspect.name in HEAPS
     is_counted = suspect.rule.resource in COUNTED_RESOURCES
-    wanted = int(min(128, max(16, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
+    fewest = 8 if step < _SHORT_RUN else 16
+    wanted = int(min(128, max(fewest, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
     if suspect.name == "copied":  # a search for holders would copy every page that it read
         steps, gained = yield from changes_by_line(2, read, PHASE_SECONDS)
         least = 0.25 * suspect.trend.per_step * steps  # the diagnosis itself copies some pages
@@ -70,7 +73,11 @@ def investigate_host(
         collect()
         least = 0.05 * suspect.trend.per_step * weighed if is_heap else 0
         holding = add_growing_holders(evidence, before, workload, max(least, 16 * weighed))
-        if holding.paths or not (yield):
+        if holding.paths:
+            break
+        if not (yield):
+            if is_heap and steps < wanted and not into_libraries:
+                return Evidence()  # its names went with its end, and what ran last may be no part of a step
             break
     through_graph = any(is_node_type(type(thing)) for path in holding.paths[:1] for thing in path.things)
     is_buffer = bool(holding.paths) and type(holding.paths[0].things[-1]) in BUFFERS

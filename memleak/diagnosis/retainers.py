@@ -72,10 +72,11 @@ def add_retainers(evidence: Evidence, blocks: Sequence[Block], workload: object,
         examples.setdefault(path.shape, path)
         sizes[path.shape] += wanted[address]
         counts[path.shape] += 1
-    if any(count >= _PILE for count in counts.values()):
-        # The input of the forward call that is under way may come from the line that leaks.
+    if piles := [sizes[shape] / count for shape, count in counts.items() if count >= _PILE]:
+        # The line that leaks also made the latest result, or the input of the forward call that is under way.
         for shape, root in roots.items():
-            if counts[shape] == 1 and isinstance(root, LocalName) and root.is_library:
+            is_input = isinstance(root, LocalName) and root.is_library
+            if counts[shape] == 1 and (is_input or sizes[shape] <= 2 * max(piles)):
                 del sizes[shape]
     ranked: list[tuple[int, str, Path | None]]
     ranked = [(size, examples[shape].text, examples[shape]) for shape, size in sizes.items()]

@@ -21,6 +21,7 @@ UNDECIDED: Verdict = "inconclusive"  # the verdict of a draft, until `decide` ha
 PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_bytes")
 ALLOCATOR_METRICS = ("reserved_bytes", "allocated_bytes", "inactive_split_bytes", "workspace_bytes")
 RETAINED = "retained_bytes"
+HOLDERS = "holders"  # the name of the result that `memleak.holders` returns
 _OTHER_METRICS = ("managed_bytes", "private_pool_bytes", "file_bytes", "tensor_bytes", "wasted_bytes")
 BUILT_IN_METRICS = (*PEAK_METRICS, RETAINED, *ALLOCATOR_METRICS, *_OTHER_METRICS)
 

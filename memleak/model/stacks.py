@@ -13,7 +13,8 @@ Stack = tuple[Frame, ...]  # innermost first
 BACKWARD = "<backward pass>"  # stands for the frames that the autograd thread does not have
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_SESSION = os.path.join(_PACKAGE, "session", "session.py")  # all measuring is called from here, and no step
+# All measuring is called from these, and none of the workload.
+_MEASURING = (os.path.join(_PACKAGE, "session", "session.py"), os.path.join(_PACKAGE, "watch", "steps.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Snapshots come from other machines and systems, so installed code is told by the shape of its path.
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]|/lib/python\d\.\d+t?/|\\Lib\\")
@@ -57,7 +58,7 @@ def is_user_file(file: str) -> bool:
 
 def is_own_work(stack: Stack) -> bool:
     """Say whether memleak itself runs there, or a library on its behalf."""
-    return is_harness_file(stack[0][0]) or any(file == _SESSION for file, _, _ in stack)
+    return is_harness_file(stack[0][0]) or any(file in _MEASURING for file, _, _ in stack)
 
 
 def is_generated(file: str) -> bool:

@@ -1,7 +1,6 @@
 """Which series a finding is about, and its shape in a few characters."""
 
 from bisect import bisect_left
-from itertools import pairwise
 
 from memleak.model.results import Finding, Result, Series
 
@@ -39,9 +38,9 @@ def sparkline(series: Series | None, bars: str, *, least_share: float = 0) -> st
         return ""
     steps, values = zip(*samples, strict=True)
     # Costly counters are sampled ever more seldom, so a cell has an equal share of the steps.
-    edges = (steps[0] + (steps[-1] + 1 - steps[0]) * cell // _WIDTH for cell in range(_WIDTH + 1))
+    edges = (steps[0] + (steps[-1] + 1 - steps[0]) * cell // _WIDTH for cell in range(_WIDTH))
     starts = [bisect_left(steps, edge) for edge in edges]
-    floors = [min(values[start : max(end, start + 1)]) for start, end in pairwise(starts)]
+    floors = [min(values[start:]) for start in starts]
     low = min(floors)
     span = max(max(floors) - low, max(floors) * least_share, 1)
     return "".join(bars[round((floor - low) / span * (len(bars) - 1))] for floor in floors)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from memleak.model.results import Coverage, Report, Result
+from memleak.model.results import HOLDERS, Coverage, Report, Result
 from memleak.model.text import printable
 from memleak.model.units import format_bytes, format_exact_bytes, format_metric
 
@@ -33,7 +33,8 @@ INCONCLUSIVE = Status("INCONCLUSIVE", "unsure", "inconclusive")
 CAUGHT = Status("CAUGHT", "caught", "caught as expected")
 PASSED = Status("PASS", "good", "passed")
 SKIPPED = Status("SKIPPED", "quiet", "skipped")
-_WORST_FIRST = (FAILED, MISSED, ERROR, INCONCLUSIVE, CAUGHT, PASSED, SKIPPED)
+LISTED = Status("INFO", "quiet", "listed")  # nothing was judged
+_WORST_FIRST = (FAILED, MISSED, ERROR, INCONCLUSIVE, CAUGHT, PASSED, LISTED, SKIPPED)
 
 
 def printable_lines(text: str) -> list[str]:
@@ -45,7 +46,8 @@ def status_of(result: Result) -> Status:
     if result.verdict == "fail":
         return CAUGHT if result.ok else FAILED
     if result.verdict == "pass":
-        return PASSED if result.ok else MISSED
+        is_list = result.name == HOLDERS and not result.steps
+        return LISTED if is_list else PASSED if result.ok else MISSED
     return {"error": ERROR, "inconclusive": INCONCLUSIVE, "skipped": SKIPPED}[result.verdict]
 
 

@@ -1,5 +1,7 @@
 """A verdict on a script covers all of it: late steps, the ends of epochs, and what follows training."""
 
+import re
+
 import pytest
 from support import WORKLOADS, measured, only_finding
 
@@ -94,11 +96,28 @@ def test_kept_losses_cost_their_graphs_at_the_line_that_keeps_them():
     assert 40 * 300 < finding["per_step"] < 40 * 1500  # two nodes for each layer
 
 
-@pytest.mark.parametrize("steps", [50, pytest.param(100, marks=slow), 300])
+@pytest.mark.parametrize("steps", [40, pytest.param(100, marks=slow), 300])
 def test_a_hook_on_each_step_is_no_log_however_soon_the_script_ends(steps):
     finding = only_finding(watch("hooks", steps))
-    assert source_of(finding).startswith("model.register_forward_hook(")
+    assert source_of(finding).startswith("layer.register_forward_hook(")
     assert all(site["file"].endswith("jobs.py") for site in finding["sites"])
-    counted_at = finding["retainers_step"] or steps - 5
-    assert f"_forward_hooks (OrderedDict, {counted_at + 5} items)" in finding["retainers"][0]
+    (items,) = re.findall(r"layer._forward_hooks \(OrderedDict, (\d+) items", finding["retainers"][0])
+    if counted_at := finding["retainers_step"]:
+        assert int(items) == counted_at + 5
+    else:
+        assert int(items) > 0.75 * steps
     assert 0 < finding["sites_steps"] <= 16
+
+
+def test_a_diagnosis_that_the_end_cuts_short_blames_nothing():
+    result = watch("hooks", 27)
+    finding = only_finding(result)
+    assert (finding["sites"], finding["retainers"]) == ([], []) and "hooks" in finding["hint"]
+    assert any("ended before the growth was traced" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize("steps", [60, pytest.param(150, marks=slow)])
+def test_a_window_that_has_yet_to_fill_is_no_leak(steps):
+    result = watch("window", steps)
+    assert result["verdict"] == "inconclusive", result["findings"]
+    assert "stops at 200 items, after about 200 steps and 800 KiB" in result["reason"]

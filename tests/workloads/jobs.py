@@ -1,6 +1,7 @@
 """Whole jobs with phases, each inside a function. Run it as `jobs.py FUNCTION [leak]`."""
 
 import sys
+from collections import deque
 
 import torch
 from torch import nn
@@ -91,8 +92,17 @@ def log():
 
 
 def hooks():
+    layer = nn.Identity()
     for _ in range(int(sys.argv[2])):
-        model.register_forward_hook(lambda *_: None)
+        layer.register_forward_hook(lambda *_: None)
+        train()
+
+
+def window():
+    recent = deque(maxlen=200)
+    for _ in range(int(sys.argv[2])):
+        output = torch.ones(1024)
+        recent.append(output)
         train()
 
 

@@ -94,3 +94,15 @@ def test_a_line_that_adds_more_than_the_rise_says_what_fell():
 )
 def test_what_counts_as_worse_and_what_cannot_be_compared(old, new, code):
     assert exit_code(compare_results(old, new, {})) == code
+
+
+@pytest.mark.parametrize(("rise", "lines"), [(96, [41]), (146, [41, 50])])
+def test_gradients_are_part_of_a_step_s_peak_only_where_the_step_makes_them(rise, lines):
+    def with_step_peak(mib, *parts):
+        made = result(*parts)
+        return replace(made, metrics=made.metrics | {"step_peak_bytes": mib * MIB})
+
+    gradients = part(50, "loss.backward()", 50, category="gradients")
+    old, new = with_step_peak(200, UP), with_step_peak(200 + rise, UP, KEPT, gradients)
+    (finding,) = (f for f in compare_results([old], [new], {})[0].findings if f.metric == "step_peak_bytes")
+    assert [site.line for site in finding.sites] == lines

@@ -37,7 +37,7 @@ def test_it_is_a_log_when_they_do_not():
 
 def test_it_has_no_verdict_when_they_were_not_counted():
     result = ended(python=steady)
-    assert result.verdict == "inconclusive" and "run 400 steps" in result.reason
+    assert result.verdict == "inconclusive" and "run 405 steps" in result.reason
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def test_each_ending(ending, status, if_flat, if_growing):
 def test_too_few_steps_are_no_pass():
     result = judge(recording_of(5, is_script=True, status={"stop": Stop.ENDED}))
     assert result.verdict == "inconclusive" and "this run had 5" in result.reason
+    assert "run 37 steps or more, of which 5 warm up" in result.reason
 
 
 def worker(number, started=0, **series):
@@ -58,3 +59,14 @@ def test_a_restart_frees_what_a_worker_kept_but_its_successor_copies_again(name,
     first = worker(0, **{name: leak})
     second = worker(0, first.header.beat + 1, **{name: leak})
     assert judge(recording_of(200), [first, second]).verdict == verdict
+
+
+def test_the_heap_that_comes_with_kept_tensors_uses_up_the_host_too():
+    status = {"stop": Stop.ENDED, "room": {"cpu": 10**6}}
+    growing = {
+        "tensor": lambda step: 4 * step,
+        "blocks": lambda step: step,
+        "native": lambda step: 996 * step,
+    }
+    (finding,) = judge(recording_of(200, is_script=True, status=status, **growing)).findings
+    assert (finding.per_step, finding.steps_until_full) == (4, 1000)

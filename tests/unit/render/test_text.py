@@ -152,3 +152,7 @@ def test_change_from_the_baseline(before, now, wanted):
 )
 def test_a_colon_in_a_path_or_node_id_starts_no_variant(name):
     assert split_variant(name) == (name, "")
+
+
+def test_a_list_of_holders_is_not_called_a_pass():
+    assert describe(replace(healthy(), name="holders", steps=0)).startswith("INFO  holders")
