@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from memleak.analysis.growth import (
-    HEAPS,
-    PLAIN_RATE,
-    Suspect,
-    describe_rate,
-    find_suspects,
-)
+from memleak.analysis.growth import HEAPS, Suspect, describe_rate, find_suspects
+from memleak.analysis.heaps import PLAIN_RATE
 from memleak.analysis.trend import LEAST_STEPS, MIN_STEPS
 from memleak.model.results import Series
 from memleak.model.units import format_bytes

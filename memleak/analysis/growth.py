@@ -1,11 +1,10 @@
 """Turns the series of a run into suspects: one for each cause, not one for each symptom."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from statistics import median
 
+from memleak.analysis import heaps
 from memleak.analysis.trend import Trend, assess, assess_total
 from memleak.model.results import Kind, Resource, Series
 from memleak.model.units import format_exact_bytes
@@ -13,14 +12,12 @@ from memleak.settings import Settings
 
 KIB, MIB = 1024, 1024**2
 HEAPS = ("python", "native")
-PLAIN_RATE = KIB  # a log of numbers that grows by less is only noted
 # Steady growth is convicted here, which gives windows and caches time to fill.
 PATIENCE = 1024
 # For noisy series, and for native caches: oneDNN alone keeps 1,024 kernels, one for each shape it meets.
 LONG_PATIENCE = 4096
 SLOWING_PATIENCE = 8192
 _LONGEST_TRACED_PERIOD = 64
-_FUNCTION_BYTES = 160
 FRAGMENTATION_HINT = "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer shapes."
 _Key = tuple[str, str]  # the name and the device of a series
 
@@ -183,27 +180,8 @@ def find_suspects(
 
 
 def _has_settled_enough(series: Series, final: bool) -> bool:
-    """Say whether a heap that never quite settles, as under a large framework, gains too little to matter."""
-    if series.name not in HEAPS or not (final or series.steps[-1] >= LONG_PATIENCE):
-        return False
-    return _late_gain(series) <= max(PLAIN_RATE * series.steps[-1] / 2, 64 * KIB)
-
-
-def _part_from(series: Series, step: float) -> Series:
-    """Return the samples from the last one up to `step` on."""
-    start = max(0, bisect_right(series.steps, step) - 1)
-    return replace(series, steps=series.steps[start:], values=series.values[start:])
-
-
-def _gain_from(series: Series, step: float) -> float:
-    """Return what the floor has gained since `step`, less its largest jump, which may be an import."""
-    levels = accumulate(reversed(_part_from(series, step).values), min)
-    gains = [later - earlier for later, earlier in pairwise(levels)]
-    return sum(gains) - max(gains, default=0)
-
-
-def _late_gain(series: Series) -> float:
-    return _gain_from(series, series.steps[-1] / 2)
+    is_due = series.name in HEAPS and (final or series.steps[-1] >= LONG_PATIENCE)
+    return is_due and heaps.has_settled_enough(series)
 
 
 def smallest_rates(
@@ -217,7 +195,7 @@ def smallest_rates(
             slack = slacks.get(one.name, rule.slack)
             noise = assess(one.steps, one.values, allowance=rule.allowance, slack=slack, final=True).noise
             shown = [s.trend.per_step for s in suspects if s.is_growing and s.name == one.name in HEAPS]
-            unexplained = 2 if one.name not in HEAPS else 0 if shown else _late_gain(one)
+            unexplained = 2 if one.name not in HEAPS else 0 if shown else heaps.late_gain(one)
             rate = float(f"{rule.allowance + 2 * max(slack + 2 * noise, unexplained) / one.steps[-1]:.2g}")
             rates[one.name] = max(rates.get(one.name, 0), min([rate, *map(int, shown)]))
     return rates
@@ -254,8 +232,9 @@ def _suspect(
         final=final,
         last_value=last,
     )
-    if one.name == "python":
-        return _python_suspect(one, series.get(("not_plain", one.device)), trend, allowance)
+    if one.name in HEAPS:
+        counts = series.get(("not_plain", one.device)) if one.name == "python" else None
+        return _heap_suspect(one, counts, trend, allowance, slack)
     blocks = series.get(("blocks", one.device)) if one.name == "tensor" else None
     if blocks is None or (tolerated and not trend.noise):
         return Suspect(*key, trend)
@@ -269,19 +248,13 @@ def _suspect(
     return Suspect(*key, trend, is_count_flat=counted.state == "flat")
 
 
-def _python_suspect(heap: Series, counts: Series | None, trend: Trend, allowance: float) -> Suspect:
-    """A few hundred bytes a step hide in the heap's noise, but a count of objects has none."""
-    if counts is None or len(counts.steps) < 3 or counts.steps[-1] < heap.steps[-1] / 2:
-        return Suspect(heap.name, heap.device, trend)
-    since = heap.steps[-1] / 4
-    is_plain = _FUNCTION_BYTES * _gain_from(counts, since) <= _gain_from(heap, since) / 4
-    if not is_plain and trend.state != "growing":
-        late = _part_from(heap, heap.steps[-1] / 2)
-        samples = pairwise(zip(late.steps, late.values, strict=True))
-        rate = median([(y - x) / (b - a) for (a, x), (b, y) in samples if b > a] or [0])
-        counted = assess(counts.steps, counts.values, is_count=True)
-        if rate > allowance and counted.state == "growing":
-            trend = Trend("growing", rate, counted.gap, counted.is_slowing, trend.noise)
+def _heap_suspect(
+    heap: Series, counts: Series | None, trend: Trend, allowance: float, slack: float
+) -> Suspect:
+    is_plain = heaps.is_plain(heap, counts)
+    if trend.state != "growing" and heap.steps:
+        counted = counts and is_plain is False and heaps.counted_growth(heap, counts, allowance)
+        trend = counted or heaps.steady_growth(heap, allowance, slack) or trend
     return Suspect(heap.name, heap.device, trend, is_plain=is_plain)
 
 
@@ -301,8 +274,8 @@ def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
 
 def _merge_heaps(suspects: list[Suspect], everything: Sequence[Suspect]) -> list[Suspect]:
     """A Python container keeps its small items in one heap and its table in the other."""
-    heaps = [suspect for suspect in suspects if suspect.name in HEAPS]
-    leader = next((suspect for suspect in heaps if suspect.is_growing), None)
+    both = [suspect for suspect in suspects if suspect.name in HEAPS]
+    leader = next((suspect for suspect in both if suspect.is_growing), None)
     if leader is None:
         return suspects
     rates = {s.name: s.trend.per_step for s in everything if s.key == leader.key and s.is_growing}
@@ -310,7 +283,7 @@ def _merge_heaps(suspects: list[Suspect], everything: Sequence[Suspect]) -> list
     trend = replace(leader.trend, per_step=sum(rates.values()))
     is_plain = next((suspect.is_plain for suspect in everything if suspect.name == "python"), None)
     merged = replace(leader, trend=trend, python_per_step=rates.get("python", 0), is_plain=is_plain)
-    return [*(suspect for suspect in suspects if suspect not in heaps), merged]
+    return [*(suspect for suspect in suspects if suspect not in both), merged]
 
 
 def _noise_note(suspect: Suspect, series: Series) -> Iterator[str]:
