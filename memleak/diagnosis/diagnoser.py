@@ -13,7 +13,7 @@ from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation
 from memleak.diagnosis.seldom_growth import SeldomGrowth
 from memleak.diagnosis.sites import Places
 from memleak.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
-from memleak.diagnosis.walk import Walk
+from memleak.diagnosis.walk import Walk, drop_copies_of_locals
 from memleak.probes.collector import collector_paused
 from memleak.recording.records import Evidence, Plan, Status
 from memleak.recording.sampler import Sampler
@@ -140,6 +140,7 @@ class Diagnoser:
             evidence = Evidence(failure=f"{type(error).__name__}: {error}")
         finally:
             Walk.latest = math.inf
+        drop_copies_of_locals(self.workload)
         self._current, evidence.named_at = None, self._status.taken - self._plan.settings.warmup
         earlier = self._status.evidence.get(suspect.key)
         # A workload that has ended has let go of its names.

@@ -143,6 +143,14 @@ def _own_roots(workload: object) -> list[Root]:
     return users
 
 
+def drop_copies_of_locals(workload: object) -> None:
+    """Before Python 3.13, tracing a frame leaves a copy of its locals, which keeps a step's tensors."""
+    _own_roots(workload)
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if not is_harness_file(frame.f_code.co_filename):
+            locals_of(frame)
+
+
 def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
     """Return the user's names and the libraries' names: closure variables, locals and globals."""
     users, libraries = _own_roots(workload), list[Root]()

@@ -121,3 +121,9 @@ def test_a_window_that_has_yet_to_fill_is_no_leak(steps):
     result = watch("window", steps)
     assert result["verdict"] == "inconclusive", result["findings"]
     assert "stops at 200 items, after about 200 steps and 800 KiB" in result["reason"]
+
+
+def test_a_diagnosis_keeps_no_local_of_the_loop_alive():
+    result = watch("window_of_losses")
+    assert result["verdict"] == "pass", result["reason"] or result["findings"]
+    assert result["metrics"]["resident_bytes"] < 1.1 * 4096 * 16 * 4

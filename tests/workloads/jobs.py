@@ -106,6 +106,16 @@ def window():
         train()
 
 
+def window_of_losses():
+    recent = deque(maxlen=20)
+    for _ in range(200):
+        batch = torch.ones(4096, 16)
+        loss = model(batch).sum()
+        loss.backward()
+        optimizer.step()
+        recent.append(loss)
+
+
 def kept_losses():
     deep = nn.Sequential(*(nn.Linear(16, 16) for _ in range(20)))
     losses = []
