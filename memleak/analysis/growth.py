@@ -253,7 +253,7 @@ def _heap_suspect(
 ) -> Suspect:
     is_plain = heaps.is_plain(heap, counts)
     if trend.state != "growing" and heap.steps:
-        counted = counts and is_plain is False and heaps.counted_growth(heap, counts, allowance)
+        counted = counts and is_plain is False and heaps.counted_growth(heap, counts, allowance, slack)
         trend = counted or heaps.steady_growth(heap, allowance, slack) or trend
     return Suspect(heap.name, heap.device, trend, is_plain=is_plain)
 

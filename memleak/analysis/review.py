@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 
 from memleak.analysis.cases import Case, cases_of, current_suspects, final_suspects
 from memleak.analysis.growth import Suspect, describe_rate
+from memleak.analysis.heaps import HEAP_WARM_UP
 from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_ADAPTIVE_STEPS, MIN_STEPS
 from memleak.recording.capture import Recording
 from memleak.recording.records import Plan, Stop
 
 CHECK_SECONDS = 0.1  # between two checks of the time and the headroom, where memleak takes the steps
 _FIRST_REVIEW = 4
-_HEAP_WARM_UP = 16  # steps
 # Further diagnoses of a script wait while those so far have taken more than this share of its time.
 _OWN_SHARE = 0.1
 _NEVER = 2**62
@@ -119,7 +119,7 @@ class Reviewer:
         if is_tensor:
             is_early_wanted = status.may_end or self._may_die or self._reviewed_at >= MIN_STEPS
         else:
-            is_early_wanted = status.may_end and self._reviewed_at >= _HEAP_WARM_UP
+            is_early_wanted = status.may_end and self._reviewed_at >= HEAP_WARM_UP
         if is_early_wanted and (not last or (is_tensor and last < since)):
             return True
         if recording.plan.is_script and status.own_seconds > _OWN_SHARE * status.seconds:

@@ -16,6 +16,10 @@ NOT_PLAIN = (
 )
 
 
+def count_not_plain() -> int:
+    return sum(map(issubclass, map(type, gc.get_objects()), repeat(NOT_PLAIN)))
+
+
 class NotPlainCounter:
     """Adds up the change in their number. It looks only at objects that are not frozen, to stay cheap."""
 
@@ -25,8 +29,11 @@ class NotPlainCounter:
 
     def skip(self) -> None:
         """Leave out what has changed since the last reading."""
-        self._count = sum(map(issubclass, map(type, gc.get_objects()), repeat(NOT_PLAIN)))
-        self._freezes = Collector.freezes
+        self._count, self._freezes = count_not_plain(), Collector.freezes
+
+    def leave_out(self, own: int) -> None:
+        """Leave out so many objects, which memleak has made since the last reading."""
+        self._count += own
 
     def read(self) -> int | None:
         """Return the total, or None if there is no last reading whose objects can still be seen."""

@@ -10,7 +10,7 @@ from memleak.devices import registry
 from memleak.devices.base import TensorProbe
 from memleak.probes.collector import Collector
 from memleak.probes.host import HostProbe
-from memleak.probes.not_plain import NotPlainCounter
+from memleak.probes.not_plain import NotPlainCounter, count_not_plain
 from memleak.recording.capture import Capture
 from memleak.recording.tensor_usage import TensorUsage
 
@@ -124,9 +124,9 @@ class Sampler:
             if self.are_heaps_disturbed:
                 self._own_heaps[index] += value - self._last_heaps[index]
                 continue
-            has_risen, self._last_heaps[index] = value > self._last_heaps[index], value
+            has_moved, self._last_heaps[index] = value != self._last_heaps[index], value
             # A heap that is flat pays nothing for this.
-            if name == "python" and has_risen and (count := self._not_plain.read()) is not None:
+            if name == "python" and has_moved and (count := self._not_plain.read()) is not None:
                 counts.add(self._last_heap_step, count)
             if not (skip_native and name == "native"):
                 column.add(self._last_heap_step, value)
@@ -135,8 +135,10 @@ class Sampler:
     def do_own_work(self, work: Callable[[], None]) -> None:
         """Call `work`, and keep the heap that it takes out of the workload's series."""
         self._read_heaps(self._heaps_before)
+        before = count_not_plain()
         work()
         self._note_own_heap()
+        self._not_plain.leave_out(count_not_plain() - before)
 
     def _note_own_heap(self) -> None:
         self._read_heaps(self._heaps_after)

@@ -75,6 +75,11 @@ def test_one_odd_sample_among_few_does_not_hide_steady_growth():
 def test_a_heap_that_rises_at_every_sample_has_not_settled():
     uneven = {step: 3000 * step + 1200 * (index % 3) for index, step in enumerate(SAMPLES)}
     assert native(uneven).verdict != "pass"
+    assert native({step: uneven[step] for step in (0, 4, 8, 10, 12, 16, 20)}).verdict != "pass"
+
+
+def test_a_count_convicts_no_heap_that_has_dropped():
+    assert not ended(40, python=lambda step: 500 * (step % 12), not_plain=lambda step: step).findings
 
 
 @pytest.mark.parametrize("length", [32, 200, 4096])

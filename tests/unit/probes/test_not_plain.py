@@ -31,3 +31,11 @@ def test_what_a_freeze_hides_is_no_fall(counter):
     kept.append(lambda: None)
     totals.append(counter.read())
     assert totals == [50, None, 51]
+
+
+def test_own_objects_are_left_out(counter):
+    counter.skip()
+    kept = [lambda: None for _ in range(50)]
+    counter.leave_out(30)
+    total = counter.read()
+    assert total == len(kept) - 30
