@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from memleak.analysis.growth import HEAPS, Suspect, describe_rate, find_suspects
 from memleak.analysis.heaps import PLAIN_RATE
 from memleak.analysis.trend import LEAST_STEPS, MIN_STEPS
-from memleak.model.results import Series
+from memleak.model.results import COUNTED_RESOURCES, Series
 from memleak.model.units import format_bytes
 from memleak.recording.capture import Recording
 from memleak.recording.records import Evidence, Status, Stop
@@ -73,7 +73,9 @@ class Case:
     @property
     def is_untraced(self) -> bool:
         """Whether it would have had a line, had the workload not ended."""
-        is_traceable = self.suspect.name in ("tensor", *HEAPS) and not self.suspect.is_seldom
+        is_traceable = (
+            self.suspect.name in ("tensor", *HEAPS, *COUNTED_RESOURCES) and not self.suspect.is_seldom
+        )
         return is_traceable and self.status.stop is Stop.ENDED and not self.evidence.sites
 
     def _whereabouts(self) -> str:

@@ -76,9 +76,9 @@ def _graph_finding(case: Case, per_step: int) -> Finding:
 
 def _moments(case: Case) -> dict[str, Any]:
     """Say when the evidence was gathered, where that is not about the whole run."""
-    evidence, most = case.evidence, 0.75 * case.steps
-    is_part = evidence.sites and 0 < evidence.traced_steps < most
-    is_early = evidence.is_named and 0 < evidence.named_at < most
+    evidence = case.evidence
+    is_part = evidence.sites and 0 < evidence.traced_steps < case.steps
+    is_early = evidence.is_named and 0 < evidence.named_at < 0.9 * case.steps
     return {
         "sites_steps": evidence.traced_steps if is_part else None,
         "retainers_step": evidence.named_at if is_early else None,

@@ -109,6 +109,11 @@ class Suspect:
         return self.trend.state == "growing"
 
     @property
+    def is_rising(self) -> bool:
+        """Whether it grows, or has risen at intervals too few times to be sure."""
+        return self.is_growing or self.trend.gap > 1
+
+    @property
     def is_seldom(self) -> bool:
         """Whether a heap rises at intervals that are longer than a window of tracing."""
         return self.name in HEAPS and (self.trend.period or 0) > _LONGEST_TRACED_PERIOD
@@ -253,7 +258,7 @@ def _heap_suspect(
 ) -> Suspect:
     is_plain = heaps.is_plain(heap, counts)
     if trend.state != "growing" and heap.steps:
-        counted = counts and is_plain is False and heaps.counted_growth(heap, counts, allowance, slack)
+        counted = counts and is_plain is False and heaps.counted_growth(heap, counts, allowance)
         trend = counted or heaps.steady_growth(heap, allowance, slack) or trend
     return Suspect(heap.name, heap.device, trend, is_plain=is_plain)
 
@@ -289,5 +294,5 @@ def _merge_heaps(suspects: list[Suspect], everything: Sequence[Suspect]) -> list
 def _noise_note(suspect: Suspect, series: Series) -> Iterator[str]:
     if suspect.name == "tensor" and suspect.trend.noise:
         hidden = describe_rate("tensor", round(4 * suspect.trend.noise / series.steps[-1]))
-        caveat = f"but a tensor that lengthens by less than about {hidden} would not show"
-        yield f"{suspect.subject} swings from step to step. The number of tensors does not grow, {caveat}."
+        caveat = f"growth that comes seldom, or lengthens one tensor, would not show below about {hidden}"
+        yield f"{suspect.subject} swings from step to step, so {caveat}."

@@ -34,10 +34,6 @@ def _gain_from(series: Series, step: float) -> float:
     return sum(gains) - max(gains, default=0)
 
 
-def _has_fallen(series: Series, slack: float) -> bool:
-    return any(before - after > slack for before, after in pairwise(series.values))
-
-
 def late_gain(heap: Series) -> float:
     return _gain_from(heap, heap.steps[-1] / 2)
 
@@ -54,7 +50,8 @@ def steady_growth(heap: Series, allowance: float, slack: float) -> Trend | None:
     """Find a rise on which most intervals agree. Among so few, one odd sample bends the floor's pace."""
     length = heap.steps[-1]
     rates = _rates_from(heap, length / 4)
-    if len(rates) < _FEWEST_INTERVALS or _has_fallen(heap, slack):  # a saw also climbs on most steps
+    is_saw = any(a - b > slack for a, b in pairwise(heap.values))  # which also climbs on most steps
+    if len(rates) < _FEWEST_INTERVALS or is_saw:
         return None
     rate, half = median(rates), len(rates) // 2
     is_even = sum(abs(one - rate) <= rate / 4 for one in rates) >= 0.8 * len(rates)
@@ -71,10 +68,8 @@ def is_plain(heap: Series, counts: Series | None) -> bool | None:
     return _FUNCTION_BYTES * _gain_from(counts, since) <= _gain_from(heap, since) / 4
 
 
-def counted_growth(heap: Series, counts: Series, allowance: float, slack: float) -> Trend | None:
+def counted_growth(heap: Series, counts: Series, allowance: float) -> Trend | None:
     """A few hundred bytes a step hide in a heap's noise, but a count of objects has none."""
-    if _has_fallen(_part_from(heap, heap.steps[-1] / 4), slack):
-        return None
     rate = median(_rates_from(heap, heap.steps[-1] / 2) or [0])
     counted = assess(counts.steps, counts.values, is_count=True)
     is_growing = rate > allowance and counted.state == "growing"

@@ -75,6 +75,9 @@ def _add_case(draft: Result, doubts: list[str], case: Case, recording: Recording
     elif case.steps_until_bound is not None:
         doubts.append(f"{case.suspect.subject} is still growing. {case.describe_bound()}")
         doubts.append(_how_to_run(2 * max(case.steps_to_fill, case.steps), recording))
+    elif case.evidence.is_one_off and recording.status.stop in (Stop.ENDED, Stop.STEPS, Stop.INTERRUPTED):
+        doubts.append(f"{case.suspect.subject} climbs, but all except one rise has been freed before.")
+        doubts.append(_how_to_run(2 * recording.steps, recording))
     elif case.is_unexamined:
         rate = describe_rate("python", round(case.per_step, 2))
         doubts.append(f"{case.suspect.subject} grows by {rate}, too late to tell a leak from a log.")

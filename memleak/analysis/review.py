@@ -11,12 +11,13 @@ from memleak.analysis.growth import Suspect, describe_rate
 from memleak.analysis.heaps import HEAP_WARM_UP
 from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_ADAPTIVE_STEPS, MIN_STEPS
 from memleak.recording.capture import Recording
-from memleak.recording.records import Plan, Stop
+from memleak.recording.records import Plan, Status, Stop
 
 CHECK_SECONDS = 0.1  # between two checks of the time and the headroom, where memleak takes the steps
 _FIRST_REVIEW = 4
 # Further diagnoses of a script wait while those so far have taken more than this share of its time.
 _OWN_SHARE = 0.1
+_OWN_SECONDS = 3  # that they may always take, or a short script would have only its first
 _NEVER = 2**62
 _log = logging.getLogger("memleak")
 
@@ -78,7 +79,7 @@ class Reviewer:
             self._next_review = min(self._next_review, step + max(MIN_ADAPTIVE_STEPS, step // 8))
             self._note_floor(recording, earlier)
         self.suspects = current_suspects(recording)
-        keys = (suspect.key for suspect in self.suspects if suspect.is_growing or suspect.trend.period)
+        keys = (suspect.key for suspect in self.suspects if suspect.is_rising)
         self._growing_since = {key: self._growing_since.get(key, step) for key in keys}
         for suspect in self.suspects:
             rate = describe_rate(suspect.rule.resource, round(suspect.trend.per_step, 2))
@@ -97,7 +98,7 @@ class Reviewer:
     def _choose_traced(self) -> None:
         """Trace the devices whose tensors rise, for as long as they are suspected."""
         tensors = [suspect for suspect in self.suspects if suspect.name == "tensor"]
-        rising = {suspect.device for suspect in tensors if suspect.is_growing or not suspect.trend.noise}
+        rising = {suspect.device for suspect in tensors if suspect.is_rising or not suspect.trend.noise}
         self._traced = rising | (self._traced & {suspect.device for suspect in tensors})
         if self._has_risen_late:  # the next rise may be an epoch away, and tracing the CPU costs little
             self._traced.add("cpu")
@@ -112,7 +113,7 @@ class Reviewer:
         last, is_tensor = status.examined_at.get(suspect.key, 0), suspect.name == "tensor"
         if suspect.is_seldom and (status.may_end or suspect.is_growing):
             is_named = suspect.key in status.evidence and status.evidence[suspect.key].is_named
-            has_time = not last or status.own_seconds <= _OWN_SHARE * status.seconds
+            has_time = not last or _has_time_to_diagnose(status)
             return not is_named and has_time and self._reviewed_at - last > suspect.trend.gap
         if since is None or not (suspect.is_growing or suspect.device in self._traced):
             return False
@@ -122,10 +123,12 @@ class Reviewer:
             is_early_wanted = status.may_end and self._reviewed_at >= HEAP_WARM_UP
         if is_early_wanted and (not last or (is_tensor and last < since)):
             return True
-        if recording.plan.is_script and status.own_seconds > _OWN_SHARE * status.seconds:
+        if recording.plan.is_script and not _has_time_to_diagnose(status):
             return False
         has_ripened = self._is_ripe(recording, suspect) and last < suspect.patience
-        return has_ripened or (is_early_wanted and (self._reviewed_at >= 4 * last or last < since))
+        # What grows in the first epoch is often not what leaks, and the names may be gone at the end.
+        is_stale = self._reviewed_at >= (2 if is_tensor and status.may_end else 4) * last
+        return has_ripened or (is_early_wanted and (is_stale or last < since))
 
     def _wait(self, recording: Recording) -> int:
         status, plan = recording.status, recording.plan
@@ -198,6 +201,10 @@ class Reviewer:
         may_step = not (status.has_ended or status.danger or has_own_peers or is_late)
         wait = 0 if due else 1 if status.is_diagnosing and may_step else None
         return replace(self._instruction(recording, wait, due), may_step=may_step)
+
+
+def _has_time_to_diagnose(status: Status) -> bool:
+    return status.own_seconds <= max(_OWN_SECONDS, _OWN_SHARE * status.seconds)
 
 
 def seconds_allowed(plan: Plan) -> float:

@@ -64,8 +64,10 @@ def assess(
     if len(steps) < 2 or max(values) - min(values) <= slack:
         return Trend("flat")
     floor = _Floor(steps, values, allowance, slack)
-    if growing := floor.growth():
+    if growing := floor.growth(is_count):
         return growing
+    if rising := floor.trough_growth():
+        return rising
     if periodic := floor.periodic_growth(last_value):
         return periodic if final else replace(periodic, state="doubt", doubt=_TOO_SELDOM)
     return floor.calm(is_count, final)
@@ -188,7 +190,7 @@ class _Floor:
             marks = [self.rises[-count:][(count - 1) * k // (_RISES - 1)] for k in range(_RISES)]
         return marks, count
 
-    def growth(self) -> Trend | None:
+    def growth(self, is_count: bool) -> Trend | None:
         if len(self.rises) < _RISES:
             return None
         marks, count = self._marks()
@@ -205,7 +207,8 @@ class _Floor:
             return None
         estimate = total / span if spread <= 2 else median(rates)
         is_continuous = count > span / 2
-        exact = (is_continuous and self._rate_of_troughs(estimate)) or self._exact_rate(count, estimate)
+        troughs = self._like_trough_rate() or (is_continuous and self._rate_of_troughs(estimate))
+        exact = troughs or self._exact_rate(count, estimate)
         is_rough = exact is None and (self.noise > 0 or self.teeth >= _RISES)
         excess = exact or (is_rough and self._rate_of_minima(self.steps[first] / 2)) or estimate
         growing = Trend("growing", self.allowance + excess, gap, noise=self.noise, is_rough=is_rough)
@@ -214,11 +217,38 @@ class _Floor:
         if count >= _DENSE and all(later > 1.05 * rate for rate, later in pairwise(rates)):
             acceleration = (rates[-1] - rates[0]) / (0.75 * span)
             growing = replace(growing, per_step=self.allowance + rates[-1], acceleration=acceleration)
-        if is_clockwork or is_smooth or self._keeps_pace(rates, first, is_dense=count >= _DENSE):
+        # Descriptors and their kin are sampled so seldom that even a rise at each sample may be too few.
+        is_unbroken = is_count and self.length >= MIN_STEPS and count >= max(8, 0.75 * (last - first + 1))
+        if (
+            is_clockwork
+            or is_smooth
+            or self._keeps_pace(rates, first, is_dense=count >= _DENSE or is_unbroken)
+        ):
             return growing
         if self.length >= MIN_SLOWING_STEPS and self._gains_in_every_doubling():
             return replace(growing, is_slowing=True)
         return None
+
+    def _like_trough_rate(self) -> float | None:
+        """Return the rate of a saw whose last troughs come at like intervals, and each as much higher."""
+        troughs = [i for _, i in self._saw[-_RISES:]]
+        gaps = [self.steps[b] - self.steps[a] for a, b in pairwise(troughs)]
+        if (
+            len(gaps) < 2
+            or max(gaps) > 1.02 * min(gaps)
+            or self.length - self.steps[troughs[-1]] > 1.35 * gaps[0]
+        ):
+            return None
+        gains = [self.values[b] - self.values[a] - self.allowance * gaps[0] for a, b in pairwise(troughs)]
+        return sum(gains) / sum(gaps) if min(gains) > self.slack and max(gains) <= 1.02 * min(gains) else None
+
+    def trough_growth(self) -> Trend | None:
+        """Find what each epoch keeps, beneath all that it collects and frees."""
+        if (rate := self._like_trough_rate()) is None:
+            return None
+        gap = self.steps[self._saw[-1][1]] - self.steps[self._saw[-2][1]]
+        rising = Trend("growing", self.allowance + rate, gap, noise=self.noise)
+        return rising if len(self._saw) > 3 else replace(rising, state="doubt", doubt=_TOO_SELDOM)
 
     def _period(self, rises: Sequence[int]) -> int | None:
         """Return the interval between these rises, if it is regular and longer than that between samples."""

@@ -143,6 +143,8 @@ class Diagnoser:
         drop_copies_of_locals(self.workload)
         self._current, evidence.named_at = None, self._status.taken - self._plan.settings.warmup
         earlier = self._status.evidence.get(suspect.key)
+        if earlier and _are_of_other_lines(earlier, evidence):
+            earlier = None
         # A workload that has ended has let go of its names.
         if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):
             kept = {name: getattr(earlier, name) for name in _ABOUT_HOLDERS}
@@ -152,3 +154,8 @@ class Diagnoser:
         evidence.kept_at = evidence.kept_at or (earlier.kept_at if earlier else None)
         if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:
             self._status.evidence[suspect.key] = evidence
+
+
+def _are_of_other_lines(earlier: Evidence, later: Evidence) -> bool:
+    before, now = ({(site.file, site.line) for site in one.sites} for one in (earlier, later))
+    return bool(before and now) and before.isdisjoint(now)

@@ -85,7 +85,7 @@ def add_retainers(evidence: Evidence, blocks: Sequence[Block], workload: object,
         addresses = {block.address for block in blocks} - set(found)
         text, orphan_hint = explain_unreached(addresses, walk, handles)
         ranked.append((unreached, text, None))
-    ranked.sort(key=lambda entry: -entry[0])
+    ranked.sort(key=lambda entry: (-entry[0], not (entry[2] and entry[2].has_collection)))
     # The latest step's own results are alive too, and would only distract.
     ranked = [entry for entry in ranked if entry[0] >= 0.05 * ranked[0][0]][:MAX_RETAINERS]
     evidence.retainers = [text for _, text, _ in ranked]

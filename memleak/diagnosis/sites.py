@@ -130,6 +130,7 @@ class Growth(NamedTuple):
     size: int
     per_step: float
     is_exact: bool  # most intervals between censuses agree on the rate
+    rises: int  # from one census to the next
 
 
 def growing_places(censuses: Sequence[Census]) -> dict[Place, Growth]:
@@ -138,7 +139,7 @@ def growing_places(censuses: Sequence[Census]) -> dict[Place, Growth]:
         return {}
     early, late = len(censuses) // 2, len(censuses) - max(1, len(censuses) // 4)
     since, spans = reference_census(censuses), [b.step - a.step for a, b in pairwise(censuses)]
-    growing, repeating = {}, {}
+    growing = {}
     for place in censuses[-1].sizes:
         sizes = [census.sizes.get(place, 0) for census in censuses]
         gains = [after - before for before, after in pairwise(sizes)]
@@ -147,9 +148,8 @@ def growing_places(censuses: Sequence[Census]) -> dict[Place, Growth]:
             rates = list(map(truediv, gains[since:], spans[since:]))
             is_exact = mode(rates) > 0 and rates.count(mode(rates)) > 0.7 * len(rates)
             rate = mode(rates) if is_exact else gained / sum(spans[since:])
-            growing[place] = Growth(sizes[-1] - min(sizes), rate, is_exact)
-            if sum(gain > 0 for gain in gains) > 1:
-                repeating[place] = growing[place]
+            growing[place] = Growth(sizes[-1] - min(sizes), rate, is_exact, sum(gain > 0 for gain in gains))
+    repeating = {place: growth for place, growth in growing.items() if growth.rises > 1}
     return repeating or growing  # beside real growth, a single rise is a name that was first bound late
 
 

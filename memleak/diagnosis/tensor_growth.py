@@ -69,6 +69,7 @@ def investigate_growth(
         ignored_sites=tracker.places.sites(sizes, ignored=True),
         per_step=sum(growth.per_step for place, growth in growing.items() if not place.is_ignored),
         ignored_per_step=sum(growth.per_step for place, growth in growing.items() if place.is_ignored),
+        is_one_off={growth.rises for growth in growing.values()} == {1} and has_fallen(censuses),
         traced_steps=censuses[-1].step - censuses[0].step if censuses else 0,
         is_rate_better={growth.is_exact for growth in growing.values()} == {True} and has_fallen(censuses),
     )

@@ -71,6 +71,7 @@ class Evidence:
     resource: Resource | None = None  # where the diagnosis knows better than the series
     per_step: float = 0  # the growth at `sites`
     traced_steps: int = 0  # in which they gained their bytes
+    is_one_off: bool = False  # they rose once, and the other lines that climb have been seen to fall
     is_rate_better: bool = False  # than that of the series
     ignored_sites: list[Site] = field(default_factory=list)
     ignored_per_step: float = 0

@@ -248,6 +248,8 @@ class Session(contextlib.ExitStack):
 
     def interrupt_diagnosis(self) -> None:
         """End any tracing that slows the workload, since no step will come for a while."""
+        if self._diagnoser.is_busy:
+            self._next_check = 0  # reviews wait for word of its end
         self._diagnoser.advance(has_stepped=False)
 
     def measure_retained(self, drop: Callable[[], None]) -> None:

@@ -105,8 +105,8 @@ def test_a_hook_on_each_step_is_no_log_however_soon_the_script_ends(steps):
     if counted_at := finding["retainers_step"]:
         assert int(items) == counted_at + 5
     else:
-        assert int(items) > 0.75 * steps
-    assert 0 < finding["sites_steps"] <= 16
+        assert int(items) > 0.85 * steps
+    assert 0 < finding["sites_steps"] < steps / 2
 
 
 def test_a_diagnosis_that_the_end_cuts_short_blames_nothing():
@@ -127,3 +127,20 @@ def test_a_diagnosis_keeps_no_local_of_the_loop_alive():
     result = watch("window_of_losses")
     assert result["verdict"] == "pass", result["reason"] or result["findings"]
     assert result["metrics"]["resident_bytes"] < 1.1 * 4096 * 16 * 4
+
+
+@pytest.mark.parametrize(
+    ("epochs", "length"), [(2, 20), *(pytest.param(*case, marks=slow) for case in ((2, 100), (4, 100)))]
+)
+def test_what_an_epoch_frees_and_the_latest_validation_are_no_leak(epochs, length):
+    result = watch("validation", epochs, length)
+    assert result["verdict"] in (["pass"] if epochs > 2 else ["pass", "inconclusive"]), result["findings"]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "length"), [(10, 20), *(pytest.param(*case, marks=slow) for case in ((5, 100), (8, 100)))]
+)
+def test_kept_validations_are_not_blamed_on_what_grew_in_the_first_epoch(epochs, length):
+    finding = only_finding(watch("validation", epochs, length, "leak"))
+    assert (finding["per_step"], source_of(finding)) == (51200 / length, "return torch.cat(outputs)")
+    assert "history (list" in finding["retainers"][0]

@@ -65,6 +65,25 @@ def evaluation_in_a_call():
     score(400)
 
 
+def validation():
+    def epoch():
+        predictions = []
+        for _ in range(int(sys.argv[3])):
+            train()
+            predictions.append(torch.ones(640))
+
+    def validate():
+        with torch.no_grad():
+            outputs = [model(torch.ones(40, 16)) for _ in range(20)]
+        return torch.cat(outputs)
+
+    history = []
+    for _ in range(int(sys.argv[2])):
+        epoch()
+        scores = validate()
+        history.append(scores if LEAKS else scores.mean().item())
+
+
 def late_peak():
     train(100)
     torch.zeros(2**20).sum()

@@ -78,8 +78,8 @@ def test_a_heap_that_rises_at_every_sample_has_not_settled():
     assert native({step: uneven[step] for step in (0, 4, 8, 10, 12, 16, 20)}).verdict != "pass"
 
 
-def test_a_count_convicts_no_heap_that_has_dropped():
-    assert not ended(40, python=lambda step: 500 * (step % 12), not_plain=lambda step: step).findings
+def test_hooks_that_each_epoch_removes_are_no_pile():
+    assert not ended(40, python=lambda step: 500 * (step % 12), not_plain=lambda step: step % 12).findings
 
 
 @pytest.mark.parametrize("length", [32, 200, 4096])

@@ -82,3 +82,23 @@ def test_all_of_their_results_are():
 def test_threads_that_start_once_in_a_short_job_are_no_doubt():
     assert final((4 * (step > 68) for step in range(135)), is_count=True).state == "flat"
     assert final((4 * (step > 120) for step in range(135)), is_count=True).state == "doubt"
+
+
+@pytest.mark.parametrize(("epochs", "state"), [(4, "doubt"), (5, "growing"), (8, "growing")])
+def test_what_each_epoch_keeps_shows_in_the_troughs(epochs, state):
+    steps = list(range(100 * epochs))
+    trend = assess(steps, [2560 * (step % 100) + 51200 * (step // 100) for step in steps], final=True)
+    assert (trend.state, trend.per_step) == (state, 512)
+    assert (
+        assess(steps, [2560 * (step % 100) + 51200 * (step > 99) for step in steps], final=True).state
+        == "flat"
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_descriptors_grow_though_some_come_and_go(seed):
+    chance, steps = random.Random(seed), [0]
+    while steps[-1] < 190:
+        steps.append(steps[-1] + max(1, round((1 + steps[-1] / 24) * chance.uniform(0.5, 1.5))))
+    counts = [step + chance.randrange(3) for step in steps]
+    assert assess(steps, counts, is_count=True, final=True).state == "growing"
