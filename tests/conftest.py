@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,11 @@ from memleak.native.cache import cache_folder
 
 # pytester gives each test a new home folder, in which everything would be compiled again.
 os.environ["MEMLEAK_CACHE_DIR"] = str(cache_folder())
+
+# `nohup` and `&` ignore these, and the tests' processes would inherit that. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 collect_ignore = ["corpus", "workloads"]
 INSIDE = "runs in `pytest --memleak-gpu h100`, the second half of `make test`"
