@@ -120,7 +120,8 @@ def test_without_a_card_or_a_limit_there_is_nothing_to_fit_into():
 def test_a_range_that_fits_whole_says_so_and_warns_of_growth():
     done = under_limit("1MiB", "n=1..9", "leaky")
     assert (done.code, done.result["metrics"]["largest_fit"]) == (0, 9)
-    assert "The whole range fits, up to n=9" in done.err and "by 27 KiB in all" in done.err
+    assert "The whole range fits, up to n=9" in done.err
+    assert "3 steps that were measured: tensor memory rose on each, by about 9 KiB" in done.err
 
 
 @pytest.mark.slow
