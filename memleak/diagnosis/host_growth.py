@@ -1,7 +1,6 @@
 """Diagnoses growth that lies in no tensor: heaps, shared memory, GPU pools, descriptors and threads."""
 
 import re
-import sys
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import torch
 
 from memleak.analysis.growth import HEAPS, RULES, Suspect
 from memleak.devices.tensors import is_node_type
+from memleak.diagnosis.copied_pages import copying_lines
 from memleak.diagnosis.hints import CREATE_GRAPH, DETACH
 from memleak.diagnosis.investigation import PHASE_SECONDS, Collect, Gains, Investigation, take_steps
 from memleak.diagnosis.lines import changes_by_line
@@ -17,7 +17,7 @@ from memleak.diagnosis.sites import Places
 from memleak.diagnosis.walk import Walk, find_roots
 from memleak.diagnosis.weights import BUFFERS, add_growing_holders, weigh
 from memleak.model.results import COUNTED_RESOURCES
-from memleak.model.stacks import Stack, is_own_work, stack_of
+from memleak.model.stacks import Stack, is_own_work
 from memleak.recording.records import Evidence
 
 _TRACEMALLOC_FRAMES = 24
@@ -50,13 +50,8 @@ def investigate_host(
     fewest = 8 if step < _SHORT_RUN else 16
     wanted = int(min(128, max(fewest, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
     if suspect.name == "copied":  # a search for holders would copy every page that it read
-        steps, gained = yield from changes_by_line(2, read, PHASE_SECONDS)
-        least = 0.25 * suspect.trend.per_step * steps  # the diagnosis itself copies some pages
-        gained = Counter({line: size for line, size in gained.items() if size > least})
-        # The parent's lines are still on the stack, and get what the child's libraries copy.
-        inherited = stack_of(sys._getframe())
-        own = Counter({line: size for line, size in gained.items() if line[0] not in inherited})
-        return _with_sites(Evidence(), suspect, places, steps, own or gained)
+        steps, gained = yield from copying_lines(read, suspect.trend.per_step)
+        return _with_sites(Evidence(), suspect, places, steps, gained)
     evidence, steps, gained = Evidence(), 0, Counter[Stack]()
     # The libraries' globals take seconds to weigh, so they wait until the nearer names have failed.
     for into_libraries in (False, True):

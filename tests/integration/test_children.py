@@ -46,6 +46,12 @@ def test_pages_that_are_copied_from_the_parent_are_told_apart():
 
 
 @slow
+def test_copied_pages_have_their_line_when_a_batch_is_too_large_to_trace_whole():
+    finding = only_finding(watch("copying_in_large_batches"))
+    assert [site["source"] for site in finding["sites"]] == ["return len(self.texts[index])"]
+
+
+@slow
 def test_the_same_data_in_an_array_passes():
     result = watch("copying", "array")
     assert result["verdict"] == "pass", result["reason"] or result["findings"]

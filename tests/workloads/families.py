@@ -60,6 +60,13 @@ def copying(kind):
     train(epochs(Texts(container), batch_size=128, multiprocessing_context="fork"))
 
 
+def copying_in_large_batches():
+    """Most of a batch reads pages that are already copied."""
+    indexes = [[0] * 20_000 + list(range(start, start + 2_000)) for start in range(0, 128_000, 2_000)]
+    options = {"num_workers": 1, "collate_fn": len, "multiprocessing_context": "fork"}
+    train(DataLoader(Texts(list), batch_sampler=indexes, **options))
+
+
 def remember(index):
     kept.append(bytearray(20_000))
 
