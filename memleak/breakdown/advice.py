@@ -39,9 +39,12 @@ def _upcast_logits(step: Step) -> Changes:
     sizes = set()
     for index, block in enumerate(step.blocks):
         if block.maker.phase == "forward" and "aten::_to_copy" in block.maker.context.operators:
-            earlier, later = step.blocks[max(0, index - 8) : index], step.blocks[index : index + 4]
-            has_source = any(2 * one.size == block.size and one.is_alive(block.born) for one in earlier)
-            if has_source and any(one.size == block.size and _is_loss(one.maker.context) for one in later):
+            earlier, later = range(max(0, index - 8), index), step.blocks[index : index + 4]
+            halves = (i for i in earlier if 2 * step.blocks[i].size == block.size)
+            sources = [i for i in halves if step.blocks[i].is_alive(block.born)]
+            if sources and any(one.size == block.size and _is_loss(one.maker.context) for one in later):
+                source = step.blocks[sources[-1]]  # it takes the copy's place, and lives as long
+                changes[sources[-1]] = source._replace(died=max(source.died, block.died))
                 changes[index] = block._replace(size=0)
                 sizes.add(block.size)
     for index, block in enumerate(step.blocks):

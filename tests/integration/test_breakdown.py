@@ -210,6 +210,25 @@ def grad_mode(device, is_fixed):
     return step
 
 
+def test_logits_that_a_name_holds_stay_when_their_upcast_copy_goes(device):
+    def build(dtype):
+        head = nn.Linear(16, 4096, device=device, dtype=torch.bfloat16)
+        hidden, targets = head.weight.new_zeros(128, 16), torch.zeros(128, dtype=torch.long, device=device)
+
+        def step():
+            logits = head(hidden).to(dtype)
+            F.cross_entropy(logits, targets).backward()
+
+        return step
+
+    before, after = (
+        explain(device, lambda: build(torch.float)),
+        explain(device, lambda: build(torch.bfloat16)),
+    )
+    (advice,) = before.breakdown.advice
+    assert advice.saves_bytes == pytest.approx(before.peak_bytes - after.peak_bytes, rel=0.05)
+
+
 @pytest.mark.parametrize("build", [upcast_logits, math_attention, foreach, early_gradients, grad_mode])
 def test_advice_saves_what_it_says_and_goes_once_it_is_followed(device, build):
     before, after = (explain(device, lambda: build(device, is_fixed)) for is_fixed in (False, True))  # noqa: B023
