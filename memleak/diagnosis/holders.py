@@ -63,7 +63,8 @@ def _owner_of(chain: list[Visit]) -> tuple[Visit, str]:
         if is_weight and visit is modules[0]:
             return visit, ""
         if is_node_type(type(visit.thing)):
-            return visit, "saved tensors"
+            has_leaf = any(type(one.thing).__name__ == "AccumulateGrad" for one in chain[index:])
+            return visit, "parameters and gradients" if has_leaf else "saved tensors"
         if is_collection(visit.parent and visit.parent.thing, visit.thing):
             below = [
                 one for one in chain[index + 1 :] if is_tensor(one.thing) or any(one is m for m in modules)

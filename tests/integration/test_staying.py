@@ -65,6 +65,22 @@ def test_holders_names_what_was_allocated_before_memleak_was_imported(device):
     assert [size for path, size in holders if "local" in path] == [2048]
 
 
+def test_holders_tells_a_graph_s_parameters_from_what_it_saved():
+    code = """
+        import json, torch, memleak
+
+        spent = torch.nn.Linear(256, 256, bias=False)(torch.zeros(1, 256)).sum()
+        spent.backward()
+        waiting = torch.zeros(1, requires_grad=True).expand(4096).exp().sum()
+        print(json.dumps([[one.path, one.bytes] for one in memleak.holders().holders]))
+    """
+    largest = [(path.split(" -> "), size) for path, size in python(code)[:2]]
+    assert [(path[0], path[-1], size) for path, size in largest] == [
+        ("spent", "parameters and gradients", 2 * 256 * 256 * 4),
+        ("waiting", "saved tensors", 4096 * 4 + 4),
+    ]
+
+
 def test_the_freed_marker(pytester):
     pytester.makepyfile("""
         import pytest, torch
