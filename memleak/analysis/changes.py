@@ -80,7 +80,9 @@ def _headline(metric: str, rise: float, changes: Sequence[Part], site: Site) -> 
     category = own[0].category
     paths = [part.module.split(".") for part in own if part.category == category]
     shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
-    what = " of ".join(filter(None, [category, ".".join(names[0] for names in shared)]))
+    module = ".".join(names[0] for names in shared)
+    is_numbered = module[:1] == "*" or module[:1].isdigit()  # as the children of a bare Sequential are
+    what = " of ".join(filter(None, [category, f"layer {module}" if is_numbered else module]))
     label = metric.removesuffix("_bytes").replace("_", " ")
     offset = f", less {format_bytes(site.bytes - rise)} elsewhere" if site.bytes > rise else ""
     share = "" if abs(site.bytes - rise) <= 0.05 * rise else f" (+{format_bytes(site.bytes)}{offset})"

@@ -9,7 +9,14 @@ from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import first_rows, metric_label, metric_value, printable_lines, short_path
 
-_SITE_VERBS = {"fd": "opened", "thread": "started", "process": "started", "copied": "copied"}
+# A graph's first line may be the one that stores it, which allocates nothing.
+_SITE_VERBS = {
+    "fd": "opened",
+    "thread": "started",
+    "process": "started",
+    "copied": "copied",
+    "graph": "grows",
+}
 
 
 @dataclass(frozen=True)

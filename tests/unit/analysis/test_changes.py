@@ -62,6 +62,12 @@ def test_a_regression_reads_as_one_line_and_its_sites_are_the_change():
     assert [(site.line, site.bytes) for site in finding.sites] == [(41, 96 * MIB)]
 
 
+@pytest.mark.parametrize("module", ["*", "0", "*.up"])
+def test_a_module_that_has_only_a_number_is_called_a_layer(module):
+    (compared,) = compare_results([result(UP)], [result(UP, part(41, "h = 2 * h", 96, module))], {})
+    assert compared.findings[0].message.endswith(f"activations of layer {module}, model.py:41")
+
+
 def test_a_line_that_is_only_part_of_the_rise_says_how_much():
     (compared,) = compare_results([result(UP)], [result(UP, DOWN, KEPT)], {})
     assert compared.findings[0].message.endswith("model.py:11 (+100 MiB)")

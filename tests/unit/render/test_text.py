@@ -50,6 +50,7 @@ def test_ten_rows_then_a_count():
 
 def test_sites_are_labelled_and_measured_by_what_they_hold():
     assert "opened at      loader.py:9   256   files" in describe(samples.leaking_descriptors())
+    assert "grows at  " in describe(leaking(findings=[growth(resource="graph")]))
     assert "at the peak    model.py:7   6 MiB" in describe(samples.regressed())
     assert "worst keys     layer.0.weight" in describe(samples.bloated())
     assert "allocated at   a.py:1\n" in describe(leaking(findings=[growth(sites=[Site("a.py", 1, 0)])]))
