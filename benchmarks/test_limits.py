@@ -56,6 +56,7 @@ EMPTY_TENSOR = b'"%d":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
 FILES = {
     "instructions": (lambda path: zipped(path, batches(b"M\x01\x01", 50_000_000)), "0 instructions"),
     "legacy instructions": (lambda path: legacy(path, b"N0" * 25_100_000), "0 instructions"),
+    "references": (lambda path: zipped(path, MEMO + batches(b"h\x01", 50_000_000)), "0 instructions"),
     "instructions among arrays": (lambda path: zipped(path, batches(b"G" * 9, 30_000_000)), "0 instructions"),
     "pickle bytes": (lambda path: legacy(path, batches(b"G" * 9, 30_000_000)), "456 bytes"),
     "pickled tensors": (lambda path: zipped(path, MEMO + batches(TENSOR, OVER)), "0 tensors"),

@@ -25,21 +25,29 @@ def _pattern() -> re.Pattern[bytes]:
     """Match a run of instructions, and then a reference to a storage if one comes next."""
     codes: dict[int, bytes] = defaultdict(bytes)  # by the size of the argument
     for opcode in pickletools.opcodes:
-        if opcode.name not in ("STOP", "BINPERSID", "PERSID", "GLOBAL", "INST"):
+        is_apart = opcode.code in "KMhJrjG"  # with two forms each, a failure would try every combination
+        if not is_apart and opcode.name not in ("STOP", "BINPERSID", "PERSID", "GLOBAL", "INST"):
             codes[opcode.arg.n if opcode.arg else 0] += re.escape(opcode.code.encode("latin-1"))
 
     def counted(padding: bytes) -> bytes:
         return b"|".join(re.escape(bytes([size]) + padding) + b".{%d}" % size for size in range(256))
 
     line = rb"[^\n]{0,500}\n"
-    forms = [b"K.", b"M..", b"J....", b"r....", b"G........"]  # the commonest, as a letter is quickest to try
-    forms += [b"[%s]%s" % (codes[size], b"." * size) for size in (0, 1, 4, 2, 8)]
+    # The commonest come first, and a letter is quicker to try than a set.
+    forms = [b"K.", b"M..", b"h.", b"J....", b"r....", b"[%s]" % codes[0], b"j....", b"G........"]
+    forms += [b"[%s]%s" % (codes[size], b"." * size) for size in (1, 4, 2, 8)]
     forms += [b"[XTB](?:%s)" % counted(bytes(3))]
     forms += [b"[%s](?:%s)" % (codes[pickletools.TAKEN_FROM_ARGUMENT1], counted(b""))]
     forms += [b"[%s]%s" % (codes[pickletools.UP_TO_NEWLINE], line), b"[ci]" + line + line]
-    one = b"|".join(forms)
+    one = b"(?:%s)" % b"|".join(forms)
     possessive = b"+" * (sys.version_info >= (3, 11, 5))  # faster; earlier versions lack it or get it wrong
-    return re.compile(b"(?:%s){0,%d}%s(?:(Q|P%s)|(%s))?" % (one, _RUN - 1, possessive, line, one), re.DOTALL)
+    runs = [
+        b"%s{0,48}%s(?=Q)" % (one, possessive),  # from one tensor to the next
+        b"[%s]{%d}" % (codes[0], _RUN - 1),
+        # A turn of the loop costs about as much as an instruction, so each takes four.
+        b"(?:%s){0,%d}%s%s{0,3}%s" % (one * 4, _RUN // 4 - 1, possessive, one, possessive),
+    ]
+    return re.compile(b"(?:%s)(?:(Q|P%s)|(%s))?" % (b"|".join(runs), line, one), re.DOTALL)
 
 
 def look_ahead(stream: IO[bytes], uncounted: int, tensors: int, instructions: int, most: int) -> None:

@@ -93,6 +93,14 @@ def test_looking_ahead_counts_tensors_exactly_and_never_too_many_instructions(mo
         look_ahead(stream, 0, 1, 0, instructions)
 
 
+@pytest.mark.parametrize("pair", [b"N0", b"h\x01K\x01", b"j....0", b"G........r...."])
+@pytest.mark.parametrize("count", [5119, 5120, 5121, 5122])
+def test_looking_ahead_is_at_most_one_run_short_in_any_form(pair, count):
+    look_ahead(io.BytesIO(pair * count + b"."), 0, 0, 0, 2 * count)
+    with pytest.raises(Unreadable, match="instructions"):
+        look_ahead(io.BytesIO(pair * count + b"."), 0, 0, 0, 2 * count - 1024)
+
+
 def test_looking_ahead_loses_no_instructions_between_chunks(monkeypatch):
     monkeypatch.setattr(lookahead, "CHUNK_BYTES", 5000)
     with pytest.raises(Unreadable, match="instructions"):
