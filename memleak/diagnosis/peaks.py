@@ -8,6 +8,7 @@ from memleak.devices.cuda_history import history
 from memleak.diagnosis.sites import Places
 from memleak.model.results import Site
 from memleak.model.stacks import Stack
+from memleak.probes.heap import native_heap_reader
 
 # Reading a GPU's history takes a snapshot, and under a leak every step sets a record.
 _WORTH_A_SNAPSHOT = 1.01
@@ -62,6 +63,7 @@ class PeakTracer:
 
     def __init__(self, device: str, *, is_auto: bool) -> None:
         """Under `auto` it follows the CPU and every GPU, since only the end tells which one is judged."""
+        native_heap_reader()  # its trial allocation would be the peak of a small block
         self._follows_gpus = is_auto or device.startswith("cuda")
         self._peaks: dict[str, _HostPeaks | _GpuPeaks] = {}
         self._is_open = True

@@ -37,6 +37,14 @@ def follow_the_cure(run, result):
     return before - after
 
 
+def test_the_first_cell_s_peak_has_none_of_memleak_s_own_tensors(tmp_path):
+    with kernel(tmp_path) as run:
+        run(START)
+        run("%%memleak --device cpu result\nkept = torch.zeros(1024)")
+        tables = {table["title"]: table["rows"] for table in result_of(run)["tables"]}
+    assert [row[1:] for row in tables["At the peak"]] == [[4096, "kept = torch.zeros(1024)"]]
+
+
 def test_a_cell_has_a_peak_and_names_what_it_left(run):
     cell = run("""
         %%memleak --device cpu result
