@@ -17,6 +17,7 @@ from memleak.model.results import RESOURCES
 from memleak.model.units import parse_share, parse_size
 
 EMULATED_CARD = "MEMLEAK_EMULATOR_CHOICE"  # in the environment of an emulated process
+UNDO_LOG = "MEMLEAK_UNDO_LOG"  # in that of a process whose changes to files may be taken back
 NO_GPU = "none"  # as `gpu`, it overrides a card that the configuration names
 VALUES = ("auto", "all", "none")
 
@@ -55,6 +56,7 @@ class Settings:
     rank: int | None = None
     compare_emulated: bool = False
     breakdown: bool = False
+    write_files: bool = False  # what an emulated run or one of `fit` does to files stands
 
     def updated(self, **given: Any) -> "Settings":
         """Return a copy with the given values validated and applied. None leaves a setting as it is."""
@@ -163,6 +165,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compare_emulated": _switch,
     "strict": _switch,
     "breakdown": _switch,
+    "write_files": _switch,
 }
 
 

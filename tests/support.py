@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -71,6 +72,21 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text).lstrip("\n"))
     return path
+
+
+def files_in(folder):
+    """Return what is below a folder, less memleak's own: bytes, mode and time, or a link's target."""
+
+    def state(path):
+        status = path.lstat()
+        if path.is_symlink():
+            return os.readlink(path)
+        return (path.read_bytes(), status.st_mode, status.st_mtime_ns) if path.is_file() else status.st_mode
+
+    paths = {str(path.relative_to(folder)): path for path in folder.rglob("*")}
+    return {
+        name: state(path) for name, path in paths.items() if not re.search(r"\.memleak-|__pycache__", name)
+    }
 
 
 def only_finding(result):

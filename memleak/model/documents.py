@@ -11,11 +11,11 @@ from typing import Any, TypeVar, get_origin
 
 import cattrs
 from cattrs.cols import list_structure_factory, mapping_structure_factory
-from cattrs.gen import make_dict_structure_fn
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
 from memleak.model.errors import UsageError, suggest
 from memleak.model.files import read_text
-from memleak.model.results import SCHEMA, Report
+from memleak.model.results import SCHEMA, Report, Result
 
 T = TypeVar("T")
 _Hook = Callable[[Any, Any], Any]
@@ -41,6 +41,8 @@ def _converter(strict: bool) -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=strict)
     # JSON has no numbers for these, and strict parsers reject Python's spelling.
     converter.register_unstructure_hook(float, lambda value: value if math.isfinite(value) else str(value))
+    without_output = make_dict_unstructure_fn(Result, converter, output=override(omit=True))
+    converter.register_unstructure_hook(Result, without_output)
     number, register = _only("a number", _is(int, float)), converter.register_structure_hook
     register(float, lambda value, _: float(value) if value in ("nan", "inf", "-inf") else number(value, _))
     register(int, _only("a whole number", _is(int)))

@@ -139,6 +139,8 @@ class Result:
     holders: list[Holder] = field(default_factory=list)  # of memory that stays, largest first
     coverage: Coverage | None = field(default=None, repr=False)
     breakdown: Breakdown | None = field(default=None, repr=False)
+    set_aside: str | None = None  # the folder with what the program wrote, if that was taken back
+    output: str = field(default="", repr=False)  # the end of what a workload printed. It is never saved
 
     def raise_for_findings(self) -> None:
         """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""

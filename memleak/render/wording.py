@@ -87,8 +87,16 @@ def caveats(results: Sequence[Result]) -> list[str]:
         found.append("sim is a simulated device with exact byte counts, not a GPU.")
     if any(result.probe == "python" for result in results):
         found.append("* Counted by the python fallback probe, which misses temporaries in kernels.")
+    for folder in dict.fromkeys(filter(None, (result.set_aside for result in results))):
+        found.append(set_aside_in(folder))
     passes = [result.coverage for result in results if result.verdict == "pass" and result.coverage]
     return [*found, _describe_coverage(passes)] if passes else found
+
+
+def set_aside_in(folder: str) -> str:
+    return (
+        f"What the program wrote was set aside in {printable(folder)}, so that no real run resumes from it."
+    )
 
 
 def _describe_coverage(passes: Sequence[Coverage]) -> str:

@@ -1,6 +1,9 @@
 // Errors, and the record of everything that the emulation left out.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
@@ -69,6 +72,13 @@ void announce(Note kind, const char* subject, bool is_first_of_kind) {
   fprintf(stderr, "memleak: %s\n", line);
 }
 
+// Tells the undo log that this run's files must not stand. Its byte exists already, so a full disk does no harm.
+void mark_inexact() {
+  const char* log = getenv("MEMLEAK_UNDO_LOG");
+  int flag = log ? syscall(SYS_openat, AT_FDCWD, (std::string(log) + "/inexact").c_str(), O_WRONLY | O_CLOEXEC) : -1;
+  if (flag >= 0) syscall(SYS_write, flag, "1", 1), syscall(SYS_close, flag);
+}
+
 }  // namespace
 
 int fail(int error) { return last_error = error; }
@@ -93,6 +103,7 @@ void note(Note kind, const char* subject) {
   auto found = counts.find(subject);
   if (found == counts.end()) {
     announce(kind, subject, counts.empty());
+    if (kind <= Note::UnknownRead || kind == Note::Inherited) mark_inexact();
     found = counts.emplace(subject, 0).first;
   }
   ++found->second;

@@ -1,0 +1,1 @@
+"""Logs what a program does to files, and takes it back. Nothing here imports torch."""

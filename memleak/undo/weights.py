@@ -1,0 +1,29 @@
+"""Tells whether a new file may hold weights. In doubt it does: it is only moved, and zeros would do harm."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from memleak.artifacts.checkpoint.formats import format_of
+from memleak.artifacts.checkpoint.recognition import CHECKPOINT_NAME, is_checkpoint
+from memleak.model.errors import UsageError
+
+_MODEL_FILE = re.compile(r".*\.(onnx|onnx[._]data|gguf|distcp|pt2|pte|nemo|keras|msgpack|index\.json)")
+_CONTAINER = re.compile(r".*\.(np[yz]|h5|hdf5|pkl|pickle|joblib|bin|dat|zip|tar|t?gz|bz2|xz|zst|lz4)")
+_WORD = re.compile(r"model|weight|param|ckpt|checkpoint|state|optim|adapter|\.pt|safetensors", re.IGNORECASE)
+_PICKLE_HEAD = 1024**2
+
+
+def may_hold_weights(path: Path) -> bool:
+    if os.path.isdir(path) and not path.is_symlink():
+        return False
+    if CHECKPOINT_NAME.fullmatch(path.name) or _MODEL_FILE.fullmatch(path.name) or is_checkpoint(path):
+        return True
+    if _CONTAINER.fullmatch(path.name) and _WORD.search(path.name):
+        return True
+    with contextlib.suppress(UsageError, OSError):
+        if format_of(path) == "pickle":
+            with path.open("rb") as file:
+                return b"torch." in file.read(_PICKLE_HEAD)
+    return False
