@@ -113,7 +113,7 @@ class Reviewer:
         last, is_tensor = status.examined_at.get(suspect.key, 0), suspect.name == "tensor"
         if suspect.is_seldom and (status.may_end or suspect.is_growing):
             is_named = suspect.key in status.evidence and status.evidence[suspect.key].is_named
-            has_time = not last or _has_time_to_diagnose(status)
+            has_time = not last or has_time_to_diagnose(status)
             return not is_named and has_time and self._reviewed_at - last > suspect.trend.gap
         if since is None or not (suspect.is_growing or suspect.device in self._traced):
             return False
@@ -121,9 +121,9 @@ class Reviewer:
             is_early_wanted = status.may_end or self._may_die or self._reviewed_at >= MIN_STEPS
         else:
             is_early_wanted = status.may_end and self._reviewed_at >= HEAP_WARM_UP
-        if is_early_wanted and (not last or (is_tensor and last < since)):
+        if is_early_wanted and not last:
             return True
-        if recording.plan.is_script and not _has_time_to_diagnose(status):
+        if recording.plan.is_script and not has_time_to_diagnose(status):
             return False
         has_ripened = self._is_ripe(recording, suspect) and last < suspect.patience
         # What grows in the first epoch is often not what leaks, and the names may be gone at the end.
@@ -203,7 +203,7 @@ class Reviewer:
         return replace(self._instruction(recording, wait, due), may_step=may_step)
 
 
-def _has_time_to_diagnose(status: Status) -> bool:
+def has_time_to_diagnose(status: Status) -> bool:
     return status.own_seconds <= max(_OWN_SECONDS, _OWN_SHARE * status.seconds)
 
 

@@ -11,11 +11,12 @@ from memleak.breakdown.replay import timeline_of
 from memleak.breakdown.views import Key, Older, breakdown_of, line_of, reserved_at
 from memleak.devices import cuda, registry
 from memleak.model.breakdown import Breakdown, Moment
-from memleak.probes.collector import Collector, all_objects, collector_paused
+from memleak.probes.collector import Collector, all_objects, collector_paused, unfrozen_objects
 
 _SLOTS: dict[Moment, Slot] = {"setup": Slot.SETUP, "peak": Slot.MEASURED, "out-of-memory": Slot.CURRENT}
 # A census takes milliseconds, and under a leak every step sets a record.
 _WORTH_A_CENSUS = 1.01
+_MANY_OBJECTS = 1_000_000  # going through these takes about a third of a second
 
 
 class Unexplained(Exception):
@@ -28,6 +29,7 @@ class Explainer:
     def __init__(self) -> None:
         self._owners = Owners()
         self._owners.find(all_objects())
+        self._censuses = self._objects = 0
         self._labels: dict[Label, int] = {("", ""): 0}
         self._records = dict.fromkeys(Slot, -1)
         self._older: dict[str, Older] = {}
@@ -46,7 +48,13 @@ class Explainer:
     def take_census(self) -> None:
         """Label the blocks of parameters, gradients and optimizer state, and name the modules."""
         with collector_paused():  # a collection could free tensors sooner than the workload would have
-            self._owners.find(Collector.recent_objects())
+            self._censuses += 1
+            # A huge heap is gone through again only each time the number of censuses has doubled.
+            if self._objects < _MANY_OBJECTS or self._censuses.bit_count() == 1:
+                self._objects = len(objects := Collector.recent_objects())
+            else:
+                objects = unfrozen_objects()
+            self._owners.find(objects)
             for device, address, category, module in self._owners.census(self._journal.called_modules()):
                 label = self._labels.setdefault((category, module), len(self._labels))
                 self._journal.label(device, address, label)

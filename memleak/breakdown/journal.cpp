@@ -26,6 +26,8 @@ constexpr int kMaxDepth = 64;
 constexpr size_t kMaxRows = 200000;    // of each table of distinct things
 constexpr size_t kMaxBlocks = 400000;  // that have gone; a longer step is taken in parts
 constexpr size_t kOrigins = 1 << 17;   // autograd nodes that are remembered
+constexpr size_t kMaxIdleBlocks = 5000;  // that are read one by one
+constexpr int64_t kBlockUnit = 512;    // CUDA's allocator rounds each request up to this
 constexpr int64_t kNever = INT64_MAX;
 enum Kind { kTensor, kWorkspace, kSegment, kRefusal };
 enum Slot { kSetup, kMeasured, kCurrent };
@@ -52,37 +54,61 @@ struct Block {
   int64_t address, size, kind, context, born, died = kNever;
   int64_t call = 0;  // the operator call that made it; -1 once it has gone within that call
   int64_t died_in_backward = 0, label = 0;
+  int64_t padding = 0;  // that CUDA's allocator adds; it is filled in when the block is read
 };
 
-// The blocks that were alive at some time in one step.
-struct Window {
+struct Figures {
   int64_t peak = -kNever, peak_at = 0, start = 0, refused = 0, refused_at = 0;
+};
+
+// The blocks that were alive at some time in one step, in no order.
+struct Window : Figures {
   std::pmr::vector<Block> blocks{pool};
+  std::pmr::vector<size_t> changed{pool};  // where the current step's blocks differ from these
+  bool is_stale = true;                    // they may differ anywhere
 };
 
 struct Device {
   int64_t clock = 0, level = 0;
   Window windows[3];
   std::pmr::unordered_map<int64_t, size_t> live{pool};  // by address and kind
+  std::pmr::vector<size_t> gone{pool};                  // in this step
   Window& now = windows[kCurrent];
 
   Device() { now.peak = 0; }
   static int64_t key(int64_t address, int64_t kind) { return address * 4 + kind; }
 
-  void end_step(int slot) {
-    if (now.peak > windows[slot].peak) windows[slot] = now;
-    auto& blocks = now.blocks;
-    size_t kept = 0;
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      if (blocks[i].died != kNever) continue;
-      if (kept != i) {
-        blocks[kept] = blocks[i];
-        auto found = live.find(key(blocks[i].address, blocks[i].kind));
-        if (found != live.end() && found->second == i) found->second = kept;
+  // A step costs what it changes, however many blocks are alive.
+  Block& change(size_t index) {
+    for (Window* kept : {&windows[kSetup], &windows[kMeasured]})
+      if (index < kept->blocks.size() && !kept->is_stale) {
+        kept->changed.push_back(index);
+        kept->is_stale = kept->changed.size() > kept->blocks.size();
       }
-      ++kept;
+    return now.blocks[index];
+  }
+
+  void keep(Window& kept) {
+    size_t same = kept.is_stale ? 0 : std::min(kept.blocks.size(), now.blocks.size());
+    kept.blocks.resize(same);
+    for (size_t index : kept.changed)
+      if (index < same) kept.blocks[index] = now.blocks[index];
+    kept.blocks.insert(kept.blocks.end(), now.blocks.begin() + same, now.blocks.end());
+    static_cast<Figures&>(kept) = now;
+    kept.changed.clear(), kept.is_stale = false;
+  }
+
+  void end_step(int slot) {
+    if (now.peak > windows[slot].peak) keep(windows[slot]);
+    auto& blocks = now.blocks;
+    std::sort(gone.rbegin(), gone.rend());
+    for (size_t index : gone) {
+      size_t last = blocks.size() - 1;
+      Block& moved = change(index) = change(last);
+      if (auto found = live.find(key(moved.address, moved.kind)); found != live.end() && found->second == last) found->second = index;
+      blocks.pop_back();
     }
-    blocks.resize(kept);
+    gone.clear();
     now.peak = level, now.peak_at = now.start = clock, now.refused = 0;
   }
 };
@@ -233,7 +259,7 @@ void note(Device& device, int slot, int64_t address, int64_t size, int64_t kind,
     device.live[key] = now.blocks.size();
     now.blocks.push_back({address, size, kind, context, time, kNever, call});
   } else if (auto found = device.live.find(key); found != device.live.end() && now.blocks[found->second].size == -size) {
-    Block& block = now.blocks[found->second];
+    Block& block = device.change(device.gone.emplace_back(found->second));
     block.died = time, block.died_in_backward = scopes[depth].is_backward;
     if (call && call == block.call) block.call = -1;
     device.live.erase(found);
@@ -242,6 +268,33 @@ void note(Device& device, int slot, int64_t address, int64_t size, int64_t kind,
   }
   if (kind == kTensor && (device.level += size) > now.peak) now.peak = device.level, now.peak_at = time;
   if (size < 0 && size_t(time - now.start) > 2 * kMaxBlocks) device.end_step(slot);
+}
+
+// Returns the blocks in the order in which they came. Where very many are alive through the whole step, as in a
+// data set, those of one origin and segment become one.
+std::pmr::vector<Block> summarised(const Window& window) {
+  std::pmr::vector<Block> blocks(pool);
+  std::pmr::map<int64_t, size_t> segments(pool);
+  std::pmr::map<std::array<int64_t, 3>, size_t> merged(pool);
+  for (const Block& block : window.blocks)
+    if (block.kind == kSegment && block.size > 0) segments.emplace(block.address, segments.size() + 1);
+  size_t idle = 0;
+  for (Block block : window.blocks) {
+    block.padding = block.size > 0 ? -block.size & (kBlockUnit - 1) : 0;
+    bool is_idle = block.kind == kTensor && block.size > 0 && block.born <= window.start && block.died == kNever;
+    if (is_idle && ++idle > kMaxIdleBlocks) {
+      auto above = segments.upper_bound(block.address);
+      int64_t segment = above == segments.begin() ? 0 : std::prev(above)->second;
+      auto [found, is_new] = merged.insert({{segment, block.context, block.label}, blocks.size()});
+      if (!is_new) {
+        blocks[found->second].size += block.size, blocks[found->second].padding += block.padding;
+        continue;
+      }
+    }
+    blocks.push_back(block);
+  }
+  std::sort(blocks.begin(), blocks.end(), [](const Block& a, const Block& b) { return a.born < b.born; });
+  return blocks;
 }
 
 // The readers below return how many numbers there are, and write only if all of them fit.
@@ -332,7 +385,7 @@ void memleak_label(Journal* journal, int64_t index, int64_t address, int64_t lab
   Guard guard(state.lock);
   Device& device = journal->devices[index];
   if (auto found = device.live.find(Device::key(address, kTensor)); found != device.live.end())
-    device.now.blocks[found->second].label = label;
+    if (device.now.blocks[found->second].label != label) device.change(found->second).label = label;
 }
 
 // Writes the window's five figures, and then its blocks.
@@ -341,7 +394,7 @@ int64_t memleak_window(int64_t* out, int64_t room, Journal* journal, int64_t dev
   const Window& window = journal->devices[device].windows[slot];
   if (window.peak == -kNever) return 0;
   for (int64_t value : {window.peak, window.peak_at, window.start, window.refused, window.refused_at}) *out++ = value;
-  return 5 + copy_out(window.blocks, out, room - 5);
+  return 5 + copy_out(summarised(window), out, room - 5);
 }
 
 int64_t memleak_table(int64_t* out, int64_t room, int64_t which) {

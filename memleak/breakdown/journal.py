@@ -49,6 +49,7 @@ class Entry(NamedTuple):
     call: int  # -1 if it went within the operator that made it
     died_in_backward: int
     label: int
+    padding: int
 
 
 class Window(NamedTuple):

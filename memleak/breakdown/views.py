@@ -14,7 +14,6 @@ from memleak.model.stacks import Frame
 T = TypeVar("T")
 Key = tuple[str, str, Frame | None]  # a category, a module and a line
 _MOST_MODULES, _MOST_LINES, _MOST_PARTS = 60, 30, 400
-_BLOCK_UNIT = 512  # CUDA's allocator rounds each request up to this
 
 
 class Older(NamedTuple):
@@ -61,7 +60,7 @@ def reserved_at(window: Window, time: int, older: Older) -> dict[str, int]:
     parts = {
         "tensors": older.tensors + sum(entry.size for entry in tensors),
         "cublas_workspaces": older.workspaces + sum(entry.size for entry in workspaces),
-        "rounding": sum(-entry.size % _BLOCK_UNIT for entry in tensors if entry.size > 0),
+        "rounding": sum(entry.padding for entry in tensors),
     }
     unused = older.reserved + sum(entry.size for entry in segments) - sum(parts.values())
     if older.reserved or any(entry.size < 0 for entry in segments):  # not every segment is known

@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -62,6 +63,10 @@ class TensorProbe(ABC):
     @abstractmethod
     def bytes_at_peak(self) -> dict[Stack, int]:
         """Return the traced bytes by stack at the highest point since the last call."""
+
+    def blocks_from(self, is_wanted: Callable[[Stack], bool]) -> list[Block]:
+        """Return the live blocks of some stacks. Those that were not traced have the empty one."""
+        return [block for block in self.blocks() if is_wanted(block.stack)]
 
     def bytes_by_stack(self) -> dict[Stack, int]:
         totals: Counter[Stack] = Counter()

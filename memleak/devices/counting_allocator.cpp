@@ -333,9 +333,13 @@ void memleak_set_tracing(int on) {
   for (void* code : std::exchange(state.kept_codes, {})) Py_DecRef(code);
 }
 
-int64_t memleak_slots(int64_t* out, int64_t room) {
+// Writes the live blocks of the stacks whose byte in `wanted` is set.
+int64_t memleak_blocks(int64_t* out, int64_t room, const char* wanted, int64_t stacks) {
   Guard guard(state.lock);
-  return copy_out(state.blocks.slots, out, room);
+  std::pmr::vector<Block> blocks(&state.pages);
+  for (const Block& block : state.blocks.slots)
+    if (block.address && block.stack < stacks && wanted[block.stack]) blocks.push_back(block);
+  return copy_out(blocks, out, room);
 }
 
 int64_t memleak_bytes_by_stack(int64_t* out, int64_t room) {

@@ -55,7 +55,8 @@ class CountingProbe(HostTensorProbe):
         declare(library, ["freed_here"])
         declare(library, ["adopt", "disown"], pointer)
         declare(library, ["try_layout"], pointer, pointer, number)
-        declare(library, ["slots", "bytes_by_stack", "bytes_at_peak"], pointer, number)
+        declare(library, ["bytes_by_stack", "bytes_at_peak"], pointer, number)
+        declare(library, ["blocks"], pointer, number, pointer, number)
         declare(library, ["stack"], pointer, number, number, pointer)
         if not library.memleak_install():
             raise BuildError("another CPU allocator has taken torch's place")
@@ -117,9 +118,16 @@ class CountingProbe(HostTensorProbe):
         self._stacks = {}
 
     def blocks(self) -> list[Block]:
-        numbers = fetch(self._library.memleak_slots)
+        return self.blocks_from(lambda stack: True)
+
+    def blocks_from(self, is_wanted: Callable[[Stack], bool]) -> list[Block]:
+        sizes = fetch(self._library.memleak_bytes_by_stack)
+        wanted = bytes(
+            bool(size or not number) and is_wanted(self.stack(number)) for number, size in enumerate(sizes)
+        )
+        numbers = fetch(self._library.memleak_blocks, wanted, len(wanted))
         rows = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
-        return [Block(address, size, self.stack(stack)) for address, size, stack in rows if address]
+        return [Block(address, size, self.stack(stack)) for address, size, stack in rows]
 
     def bytes_by_stack(self) -> dict[Stack, int]:
         return self._by_stack(fetch(self._library.memleak_bytes_by_stack))
@@ -143,11 +151,11 @@ class CountingProbe(HostTensorProbe):
         return self._stacks.setdefault(number, stack)
 
 
-def fetch(function: Any, *arguments: int) -> list[int]:
+def fetch(function: Any, *arguments: int | bytes) -> list[int]:
     room = 512  # powers of two only: ctypes keeps a class for every array length
     while True:
         buffer = (ctypes.c_int64 * room)()
         count = function(buffer, room, *arguments)
         if count <= room:
-            return list(buffer[:count])
+            return buffer[:count]
         room = 1 << count.bit_length()

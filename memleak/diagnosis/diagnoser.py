@@ -13,7 +13,8 @@ from memleak.diagnosis.investigation import PHASE_SECONDS, Investigation
 from memleak.diagnosis.seldom_growth import SeldomGrowth
 from memleak.diagnosis.sites import Places
 from memleak.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
-from memleak.diagnosis.walk import Walk, drop_copies_of_locals
+from memleak.diagnosis.walk import MAX_SECONDS, Walk, drop_copies_of_locals
+from memleak.model.stacks import is_from_signal_handler
 from memleak.probes.collector import collector_paused
 from memleak.recording.records import Evidence, Plan, Status
 from memleak.recording.sampler import Sampler
@@ -36,6 +37,7 @@ class Diagnoser:
         self._seldom = SeldomGrowth()
         self._queue: deque[Suspect] = deque()
         self._current: tuple[Suspect, Investigation] | None = None
+        self._spent = 0.0  # seconds, on that
 
     @property
     def is_busy(self) -> bool:
@@ -96,7 +98,7 @@ class Diagnoser:
             if investigation is None:
                 self._status.evidence.setdefault(suspect.key, Evidence())
                 continue
-            self._current = (suspect, investigation)
+            self._current, self._spent = (suspect, investigation), 0.0
             self._resume(None)
             while self._current and not can_step:
                 self._resume(False)
@@ -129,17 +131,21 @@ class Diagnoser:
         if self._current is None:
             return
         suspect, investigation = self._current
-        Walk.latest = time.monotonic() + max(3, seconds_allowed(self._plan) - self._status.seconds)
+        start, left = time.monotonic(), max(3, seconds_allowed(self._plan) - self._status.seconds)
+        # In a script, the searches of one diagnosis share the time of one.
+        Walk.latest = start + (max(1, MAX_SECONDS - self._spent) if self._plan.is_script else left)
         try:
             with collector_paused():
                 investigation.send(has_stepped)  # type: ignore[arg-type]
             return
         except StopIteration as end:
-            evidence = end.value
+            evidence = end.value or Evidence(failure="an exception from a signal handler")
         except Exception as error:  # the verdict stands without its explanation
+            if is_from_signal_handler(error):
+                raise
             evidence = Evidence(failure=f"{type(error).__name__}: {error}")
         finally:
-            Walk.latest = math.inf
+            Walk.latest, self._spent = math.inf, self._spent + time.monotonic() - start
         drop_copies_of_locals(self.workload)
         self._current, evidence.named_at = None, self._status.taken - self._plan.settings.warmup
         earlier = self._status.evidence.get(suspect.key)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from memleak.devices.tensors import is_node_type, is_tensor
+from memleak.diagnosis.literals import HIDDEN, is_in_program
 from memleak.diagnosis.walk import Visit, named_links
 from memleak.recording.records import Bound
 
@@ -74,10 +75,16 @@ def _instance_dict(thing: Any) -> Any:
     return {}
 
 
+def _attribute(name: object, owner: Any) -> str:
+    """Attributes can be made from data too. Those of a module count as part of the program."""
+    is_shown = type(name) is str and (issubclass(type(owner), torch.nn.Module) or is_in_program(name, owner))
+    return f".{name}" if is_shown else f"[{HIDDEN}]"
+
+
 def _attribute_of(owner: Any, target: Any) -> str | None:
     for name, value in list(_instance_dict(owner).items()):
         if value is target:
-            return f".{name}"
+            return _attribute(name, owner)
     for kind in type(owner).__mro__:
         for name, slot in list(vars(kind).items()):
             if type(slot) is types.MemberDescriptorType or (type(slot) in _SLOTS and name in _BUILT_IN_SLOTS):
@@ -98,7 +105,7 @@ def _label(owner: Any, target: Any) -> str:
         if issubclass(type(owner), dict):
             keys = (key for key, value in list(dict.items(owner)) if value is target and type(key) is str)
             if (key := next(keys, None)) is not None:
-                return f"[{key[:40]!r}]"
+                return f"[{key[:40]!r}]" if is_in_program(key, owner) else f"[{HIDDEN}]"
         if type(owner) is tuple:
             return next((f"[{index}]" for index, item in enumerate(owner) if item is target), "")
     return _attribute_of(owner, target) or ""
@@ -113,7 +120,7 @@ def _without_plumbing(things: Sequence[Any]) -> tuple[list[Any], list[str]]:
             kept[-1], labels[-1] = target, _label(kept[-2], target)
         elif labels and _is_namespace(kept[-2], labels[-1], carrier):
             name = next((key for key, value in list(carrier.items()) if value is target), "?")
-            kept[-1], labels[-1] = target, f".{name}"
+            kept[-1], labels[-1] = target, _attribute(name, kept[-2])
         else:
             # Thousands of chained nodes are not worth a look each.
             is_chain = is_node_type(type(carrier)) and is_node_type(type(target))

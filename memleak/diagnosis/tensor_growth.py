@@ -11,7 +11,7 @@ from memleak.diagnosis.paths import length_of
 from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
 from memleak.diagnosis.sites import Census, Place, Places, growing_places, has_fallen, reference_census
 from memleak.diagnosis.walk import is_array
-from memleak.model.stacks import Stack
+from memleak.model.stacks import Stack, is_from_signal_handler
 from memleak.recording.records import Evidence
 
 _ENOUGH_CENSUSES = 4
@@ -76,12 +76,14 @@ def investigate_growth(
     if tracker.is_released:
         return evidence
     blamed = {place for place in growing if not place.is_ignored}
-    blocks = [block for block in tracker.probe.blocks() if tracker.places.of(block.stack) in blamed]
+    blocks = tracker.probe.blocks_from(lambda stack: tracker.places.of(stack) in blamed)
     # A line that leaks may also allocate what is rightly alive, such as gradients.
     blocks = [block for block in blocks if block.stack in gains or not block.stack] or blocks
     try:
         keeper = add_retainers(evidence, blocks, workload, count_grows=count_grows)
     except Exception as error:  # the sites are worth having alone
+        if is_from_signal_handler(error):
+            raise
         evidence.failure = f"{type(error).__name__}: {error}"
         return evidence
     if evidence.graph_nodes and length_of(keeper):  # the line that stores it is the one to change

@@ -6,6 +6,7 @@ It reads objects only through the collector and built-in slots, so none of the u
 import functools
 import gc
 import inspect
+import itertools
 import math
 import sys
 import threading
@@ -22,11 +23,13 @@ from memleak.model.stacks import is_harness_file, is_user_file
 
 MAX_OBJECTS = 3_000_000
 MAX_SECONDS = 15.0
+_AT_ONCE = 10_000  # items of one collection, so that a data set does not keep the other names waiting
 LEAVES = frozenset({str, bytes, bytearray, int, float, complex, bool, type(None), types.CodeType, range})
 _RESUMABLE = frozenset({types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType})
 _BOOKKEEPING = ("__builtins__", "__loader__", "__spec__", "__cached__", "__doc__")
 
 Root = tuple[str, Any]
+in_flight: list[object] = []  # the arguments and result of a call that is just returning, which have no name
 
 
 class LocalName(str):
@@ -105,19 +108,19 @@ def referents(thing: Any) -> list[Any]:
     return named if kind in (types.FunctionType, types.FrameType) else named + gc.get_referents(thing)
 
 
-def _namespace_of(module: object) -> dict[str, Any]:
+def namespace_of(module: object) -> dict[str, Any]:
     """Lazy modules import on attribute access, so their dictionary is read directly."""
     is_module = issubclass(type(module), types.ModuleType)
     return vars(types.ModuleType)["__dict__"].__get__(module) if is_module else {}
 
 
-def _file_of_module(name: object) -> str:
-    file = _namespace_of(sys.modules.get(name) if type(name) is str else None).get("__file__")
+def file_of_module(name: object) -> str:
+    file = namespace_of(sys.modules.get(name) if type(name) is str else None).get("__file__")
     return file if type(file) is str else "<stdin>" if name == "__main__" else "<built-in>"
 
 
 def _file_of_class(kind: type) -> str:
-    return _file_of_module(type.__dict__["__dict__"].__get__(kind).get("__module__"))
+    return file_of_module(type.__dict__["__dict__"].__get__(kind).get("__module__"))
 
 
 # Only for the types of instances: caching every class that is met would run its metaclass's __hash__.
@@ -165,12 +168,15 @@ def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
                 local.depth, local.is_library = depth * is_own, not is_user_file(code.co_filename)
                 (libraries if local.is_library else users).append((local, value))
     for module_name, module in list(sys.modules.items()):
-        file = _file_of_module(module_name)
+        file = file_of_module(module_name)
         if not is_harness_file(file):
             prefix = "" if module_name == "__main__" else f"{module_name}."
-            members = list(_namespace_of(module).items())
+            members = list(namespace_of(module).items())
             names = [(f"{prefix}{name}", value) for name, value in members if name not in _BOOKKEEPING]
             (users if is_user_file(file) else libraries).extend(names)
+    returning = LocalName("the call that is returning")
+    returning.depth, returning.is_library = len(list(traceback.walk_stack(None))), True
+    libraries += [(returning, values) for values in in_flight]
     if workload is not None:
         users.append(("step", workload))
     return users, libraries
@@ -194,16 +200,17 @@ class Walk:
 
     latest = math.inf  # when any walk must end, by the monotonic clock
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = 1) -> None:
+        """It may take this `share` of the time that is left."""
         self.visits: dict[int, Visit] = {}
         self.is_complete = True
-        self._deadline = min(time.monotonic() + MAX_SECONDS, Walk.latest)
-        namespaces = (_namespace_of(module) for module in list(sys.modules.values()))
+        self._deadline = time.monotonic() + share * min(MAX_SECONDS, Walk.latest - time.monotonic())
+        namespaces = (namespace_of(module) for module in list(sys.modules.values()))
         self._namespaces = {id(namespace) for namespace in namespaces if namespace}
 
     def spread(self, roots: Iterable[Root], *, into_libraries: bool) -> Iterator[tuple[Visit, list[Any]]]:
         """Yield each object that is newly reached from the roots, with all that it refers to."""
-        visits, queue = self.visits, deque[Visit]()
+        visits, queue, unfinished = self.visits, deque[Visit](), dict[int, Iterator[Any]]()
 
         def reach(thing: Any, parent: Visit | None, name: str = "") -> None:
             kind = type(thing)
@@ -225,11 +232,16 @@ class Walk:
                 self.is_complete = False
                 return
             visit = queue.popleft()
-            targets = referents(visit.thing)
-            yield visit, targets
-            for target in targets:
+            if (rest := unfinished.pop(id(visit), None)) is None:
+                targets = referents(visit.thing)
+                yield visit, targets
+                rest = iter(targets)
+            for target in (part := list(itertools.islice(rest, _AT_ONCE))):
                 if type(target) not in LEAVES and id(target) not in visits:
                     reach(target, visit)
+            if len(part) == _AT_ONCE:
+                unfinished[id(visit)] = rest
+                queue.append(visit)
 
 
 def unfinished_collections(objects: list[Any], walk: Walk) -> list[Root]:

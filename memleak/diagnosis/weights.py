@@ -69,8 +69,8 @@ def _own_bytes(thing: Any, targets: list[Any]) -> int:
     return size + sum(_flat_bytes(target) for target in targets if type(target) in LEAVES)
 
 
-def _weigh(workload: object, into_libraries: bool) -> tuple[Walk, Weights]:
-    walk, below, not_plain, nodes = Walk(), Counter[int | str](), Counter[int | str](), 0
+def _weigh(workload: object, into_libraries: bool, share: float = 1) -> tuple[Walk, Weights]:
+    walk, below, not_plain, nodes = Walk(share), Counter[int | str](), Counter[int | str](), 0
     users, libraries = find_roots(workload)
     libraries = [root for root in libraries if into_libraries or isinstance(root[0], LocalName)]
     for roots in (users, libraries):
@@ -90,7 +90,7 @@ def _weigh(workload: object, into_libraries: bool) -> tuple[Walk, Weights]:
 
 def weigh(workload: object, into_libraries: bool) -> Weights:
     """Weigh the user's names and all locals, and the libraries' globals if asked."""
-    weights = _weigh(workload, into_libraries)[1]
+    weights = _weigh(workload, into_libraries, share=0.5)[1]  # it has to be done again
     large = {key: size for key, size in weights.below.items() if size >= _WORTH_REMEMBERING}
     return Weights(large, weights.nodes, into_libraries, {})
 

@@ -3,7 +3,9 @@
 import functools
 import os
 import re
+import signal
 import sysconfig
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ BACKWARD = "<backward pass>"  # stands for the frames that the autograd thread d
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # All measuring is called from these, and none of the workload.
-_MEASURING = (os.path.join(_PACKAGE, "session", "session.py"), os.path.join(_PACKAGE, "watch", "steps.py"))
+_MEASURING = (os.path.join(_PACKAGE, "session", "session.py"), os.path.join(_PACKAGE, "watch", "calls.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Snapshots come from other machines and systems, so installed code is told by the shape of its path.
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]|/lib/python\d\.\d+t?/|\\Lib\\")
@@ -59,6 +61,24 @@ def is_user_file(file: str) -> bool:
 def is_own_work(stack: Stack) -> bool:
     """Say whether memleak itself runs there, or a library on its behalf."""
     return is_harness_file(stack[0][0]) or any(file in _MEASURING for file, _, _ in stack)
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Say whether the program raised it, in a handler that Python happened to run amid memleak's work."""
+    handlers = (getattr(one, "func", one) for one in map(signal.getsignal, signal.valid_signals()))
+    codes = {
+        getattr(one, "__code__", None) for handler in handlers for one in (handler, type(handler).__call__)
+    }
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    # A handler may have taken itself off, but Python still gives it the frame that it interrupted.
+    return any(frame.f_code in codes or _was_given_its_caller(frame) for frame in frames)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    if not is_user_file(frame.f_code.co_filename) or frame.f_back is None:
+        return False
+    values = [item for one in frame.f_locals.values() for item in (one if type(one) is tuple else [one])]
+    return any(value is frame.f_back for value in values)
 
 
 def is_generated(file: str) -> bool:

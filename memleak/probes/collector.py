@@ -1,10 +1,11 @@
 """Runs the cycle collector cheaply, and counts the tensor bytes that only it frees."""
 
 import contextlib
+import functools
 import gc
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from memleak.devices.base import TensorProbe
@@ -14,18 +15,38 @@ _INTERPRETERS_OWN = 2000
 # A collection costs about 0.1 ms per thousand objects that are not frozen.
 _WORTH_FREEZING = 2000
 _OLDEST = 2
+unfrozen_objects = gc.get_objects
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
 def all_objects() -> list[Any]:
-    """`gc.get_objects` omits frozen objects. Freezing again keeps garbage, so this is not for every step."""
+    """Return the frozen objects too. Freezing again keeps garbage, so this is not for every step."""
     if not gc.get_freeze_count():
-        return gc.get_objects()
+        return unfrozen_objects()
     gc.unfreeze()
     try:
-        return gc.get_objects()
+        return unfrozen_objects()
     finally:
         gc.freeze()
+
+
+@functools.cache
+def reveal_frozen_objects() -> None:
+    """Have the program's own searches of the heap see what memleak has frozen, as they would without it."""
+
+    def thawing(search: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        @functools.wraps(search)
+        def call(*args: Any, **kwargs: Any) -> list[Any]:
+            Collector.thaw()
+            found, own = search(*args, **kwargs), sys._getframe()
+            try:
+                return [one for one in found if one is not args and one is not own] if args else found
+            finally:
+                del own
+
+        return call
+
+    gc.get_objects, gc.get_referrers = thawing(gc.get_objects), thawing(gc.get_referrers)
 
 
 class Collector:
@@ -37,6 +58,7 @@ class Collector:
     _has_frozen = False  # measurements nest, and only the outermost freezes
     _has_refrozen = False  # the workload's objects too, after a full collection that someone else started
     _is_ours = False
+    _is_thawed = False  # for the program's own search, until the next collection
     has_inherited = False  # objects, from a parent that forked
     freezes = 0  # after someone else's collections
 
@@ -47,6 +69,7 @@ class Collector:
         self._may_freeze = not Collector._has_frozen and gc.get_freeze_count() <= _INTERPRETERS_OWN
         if self._may_freeze:
             Collector._has_frozen = True
+            reveal_frozen_objects()
             gc.freeze()
         gc.callbacks.append(self._on_collection)
 
@@ -55,7 +78,7 @@ class Collector:
             return
         gc.callbacks.remove(self._on_collection)
         if self._may_freeze:
-            Collector._has_frozen = Collector._has_refrozen = False
+            Collector._has_frozen = Collector._has_refrozen = Collector._is_thawed = False
             gc.unfreeze()
 
     @staticmethod
@@ -63,6 +86,12 @@ class Collector:
         """Call in a forked child. A collection writes to each object that it scans, which copies its page."""
         Collector.has_inherited = Collector._has_frozen = True  # for good, so that no measurement thaws them
         gc.freeze()
+
+    @staticmethod
+    def thaw() -> None:
+        if Collector._has_frozen:
+            gc.unfreeze()
+            Collector._is_thawed = Collector._has_refrozen = True
 
     @staticmethod
     def collect() -> None:
@@ -73,16 +102,19 @@ class Collector:
             gc.collect()
         finally:
             Collector._is_ours = False
+        if Collector._is_thawed:  # only now, or garbage would be frozen too
+            gc.freeze()
+            Collector._is_thawed, Collector.freezes = False, Collector.freezes + 1
 
     @staticmethod
     def recent_objects() -> list[Any]:
-        """Return at least the objects that the workload's steps made. `gc.get_objects` omits frozen ones."""
-        return all_objects() if Collector._has_refrozen else gc.get_objects()
+        """Return at least the objects that the workload's steps made."""
+        return all_objects() if Collector._has_refrozen else unfrozen_objects()
 
     def freeze_survivors(self) -> None:
         """Call once, after set-up. Freezing again and again would keep garbage and invent growth."""
         self.collect()
-        if self._may_freeze and len(gc.get_objects()) > _WORTH_FREEZING:
+        if self._may_freeze and len(unfrozen_objects()) > _WORTH_FREEZING:
             gc.freeze()
 
     def _on_collection(self, phase: str, details: dict[str, Any]) -> None:

@@ -1,13 +1,12 @@
 """Counts the Python objects that are more than plain data, which tells a leak of hooks from a log."""
 
-import gc
 import types
 import weakref
 from itertools import repeat
 
 import torch
 
-from memleak.probes.collector import Collector
+from memleak.probes.collector import Collector, unfrozen_objects
 
 # Code, and what keeps code or resources alive. Other objects are records of numbers and strings.
 NOT_PLAIN = (
@@ -17,7 +16,7 @@ NOT_PLAIN = (
 
 
 def count_not_plain() -> int:
-    return sum(map(issubclass, map(type, gc.get_objects()), repeat(NOT_PLAIN)))
+    return sum(map(issubclass, map(type, unfrozen_objects()), repeat(NOT_PLAIN)))
 
 
 class NotPlainCounter:
