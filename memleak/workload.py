@@ -1,5 +1,6 @@
 """What a workload itself calls: `scenario`, `record` and `step`."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, SupportsFloat, TypeVar, overload
@@ -111,5 +112,12 @@ def record(name: str, value: SupportsFloat) -> None:
 
 def step() -> None:
     """Mark the end of a step under `memleak watch`. Anywhere else, do nothing."""
-    for listener in step_listeners:
-        listener()
+    if step_listeners and not is_being_compiled():
+        for listener in step_listeners:
+            listener()
+
+
+def is_being_compiled() -> bool:
+    """Say whether torch.compile is tracing the caller. It must not get to see memleak's own work."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_compiling()

@@ -61,7 +61,7 @@ def kind_of_result(result: Result) -> str:
 
 def load_baseline(path: Path, update_command: str | None) -> Baseline:
     """With an `update_command` to recommend, a missing file is an error. Without, it is an empty baseline."""
-    if not path.exists():
+    if not path.exists() or not (update_command or path.stat().st_size):
         if update_command:
             raise UsageError(f"There is no baseline at {path}. Record one with: {update_command}")
         return Baseline()

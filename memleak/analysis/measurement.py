@@ -52,7 +52,8 @@ def examine(recording: Recording) -> Examined:
     is_slow = settings.steps is None and (is_cut_short or status.seconds > _SLOW_SECONDS)
     least = LEAST_STEPS if is_slow else MIN_STEPS
     if not draft.findings and steps < least and steps == (settings.steps or steps):
-        doubts.append(f"A pass needs at least {least} measured steps, and this run had {steps}.")
+        had = f"{steps}" if steps or not status.taken else "only warm-up steps"
+        doubts.append(f"A pass needs at least {least} measured steps, and this run had {had}.")
         doubts.append(_how_to_run(least, recording))
     elif not draft.findings and steps >= least and (unsure := [s for s in suspects if not s.is_growing]):
         doubts += [f"{suspect.subject} {suspect.trend.doubt}." for suspect in unsure]
@@ -64,9 +65,14 @@ def examine(recording: Recording) -> Examined:
         cause = cause.format(settings=settings, status=status, subject=recording.plan.subject.lower())
         if doubts or (status.stop in _CUT_SHORT and (draft.findings or not recording.plan.pass_seconds)):
             remarks = notes if draft.findings or not doubts else doubts
-            remarks.insert(0, f"The run ended after {steps:,} measured steps because {cause}.")
+            length = _count_steps(steps, "measured ") if steps else _count_steps(status.taken)
+            remarks.insert(0, f"The run ended after {length} because {cause}.")
     notes += status.facts.notes
     return draft, list(dict.fromkeys(doubts))
+
+
+def _count_steps(count: int, kind: str = "") -> str:
+    return f"{count:,} {kind}step{'s' * (count != 1)}"
 
 
 def _add_case(draft: Result, doubts: list[str], case: Case, recording: Recording) -> None:

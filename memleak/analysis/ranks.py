@@ -48,7 +48,8 @@ def merge(outcomes: Sequence[Outcome], plan: Plan) -> list[Result]:
         return [replace(first, rank=None)]
     faults = [(one.was_waiting, one.failed_at) for one in outcomes if one.failed_at is not None]
     culprits = [one for one in outcomes if faults and (one.was_waiting, one.failed_at) == min(faults)]
-    results = [_blamed(one, culprits) for one in outcomes]
+    set_aside = next(filter(None, (one.result.set_aside for one in outcomes)), None)
+    results = [replace(_blamed(one, culprits), set_aside=set_aside) for one in outcomes]
     return _with_differences(require_measured(_with_expectations(results, plan.expected), plan.own_limits))
 
 
@@ -62,10 +63,11 @@ def _blamed(outcome: Outcome, culprits: Sequence[Outcome]) -> Result:
         verb = "hung" if culprits[0].ending.cause is Cause.TIMEOUT else "failed"
         reason = f"It could not finish, because {names} {verb}."
         return decide(replace(result, traceback=None), error=reason, findings_stand=False)
-    lines = [line[:300] for line in outcome.ending.output.strip().splitlines()[-_OUTPUT_LINES:]]
-    if lines and result.verdict == "error":
-        return replace(result, notes=[*result.notes, "\n".join(["Its last output:", *lines])])
-    return result
+    lines = (
+        line for line in outcome.ending.output.strip().splitlines() if line not in (result.traceback or "")
+    )
+    last = [line[:300] for line in lines][-_OUTPUT_LINES:]
+    return replace(result, output="\n".join(last)) if result.verdict == "error" else result
 
 
 def _with_expectations(ranks: Sequence[Result], expected: Sequence[str]) -> list[Result]:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from memleak.analysis.children import with_children
 from memleak.analysis.evaluation import with_evaluation
 from memleak.analysis.measurement import examine
-from memleak.model.results import Result, decide
-from memleak.recording.capture import UNSET, Recording
+from memleak.model.results import UNDECIDED, Result, decide
+from memleak.recording.capture import BROKEN_OFF, UNSET, Recording
 from memleak.recording.records import Cause, Ending, Failure, Plan, Stop
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
@@ -18,7 +18,7 @@ _EVENTS = {
     Cause.INTERRUPT: "was interrupted",
     Cause.SUPERVISOR: "was stopped",
     Cause.MEMORY: "was stopped because it had nearly used up the machine's memory",
-    Cause.LOST: "was killed with the process that supervised it",
+    Cause.LOST: "lost its supervisor, which was killed",
 }
 
 
@@ -40,6 +40,8 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
         doubts = [missing if plan.step_on else f"No optimizer step or forward call was seen. {advice}"]
     elif draft.counted:
         draft.notes.append(f"Counted {draft.counted}.")
+    if fault := _fault_of(recording, ending):
+        doubts = [f"The rest of the run was not measured, because {fault}."]
     ending = None if recording.header.is_finished else ending
     if ending and ending.cause is Cause.NOTHING:
         draft.notes.append("The job is still running. This is the verdict on its steps so far.")
@@ -54,6 +56,26 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     if draft.findings:
         return decide(replace(draft, notes=draft.notes + doubts))
     return decide(draft, doubt=" ".join(doubts))
+
+
+def unjudged(plan: Plan, recording: Recording | None, fault: str | None) -> Result:
+    """Return the figures that there are, where a fault of memleak's leaves no verdict."""
+    draft = Result(plan.name, UNDECIDED, rank=plan.rank)
+    if recording:
+        failure = recording.status.failure
+        draft = replace(
+            recording.status.facts, rank=plan.rank, traceback=failure.traceback if failure else None
+        )
+        draft = replace(draft, steps=recording.steps, metrics=recording.metrics, series=recording.series)
+    return decide(draft, error=f"There is no verdict, because {fault}.", findings_stand=False)
+
+
+def _fault_of(recording: Recording, ending: Ending | None) -> str | None:
+    """Return the fault of memleak's own that ended the measuring, if one did."""
+    unsaid = (
+        "memleak could not write to its temporary files" if recording.header.is_paused == BROKEN_OFF else None
+    )
+    return (ending and ending.fault) or recording.status.fault or unsaid
 
 
 def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending | None) -> Result:

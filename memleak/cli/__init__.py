@@ -37,6 +37,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            _recover_files()
             return super().invoke(ctx)
         except click.UsageError as error:
             _fail(error.format_message(), 2)
@@ -44,6 +45,13 @@ class _Commands(click.Group):
             _fail(str(error), 2)
         except KeyboardInterrupt:  # click would exit 1, which means a finding
             _fail("Interrupted.", 3)
+
+
+def _recover_files() -> None:
+    from memleak.undo.recovery import recover
+
+    for line in recover():
+        click.echo(f"memleak: {printable(line)}", err=True)
 
 
 def _fail(message: str, code: int) -> NoReturn:

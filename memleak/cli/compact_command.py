@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from memleak.cli.inspect_command import protect_from_reports
 from memleak.cli.outputs import Outputs, with_outputs
 
 
@@ -21,5 +20,4 @@ def command(source: str, target: str, outputs: Outputs) -> None:
     from memleak.artifacts.checkpoint.publishing import compact_path
     from memleak.settings import load_settings
 
-    protect_from_reports((source, target), outputs)
     outputs.finish(compact_path(Path(source), Path(target), load_settings()))

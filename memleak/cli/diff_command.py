@@ -6,7 +6,6 @@ import click
 
 from memleak.cli.options import parse_pairs
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
 
 
 @click.command("diff")
@@ -22,13 +21,11 @@ def command(old: Path, new: Path, tolerance: tuple[str, ...], outputs: Outputs) 
     from memleak.analysis.differences import compare_results
     from memleak.analysis.limits import refuse_typos
     from memleak.model.documents import load_report
+    from memleak.render.paths import Shortener
     from memleak.settings import load_settings
 
-    for name, path in outputs.paths.items():
-        if path != "-" and Path(path).resolve() in (old.resolve(), new.resolve()):
-            raise UsageError(f"--{name} would overwrite {path}, which is being compared.")
     margins = parse_pairs("tolerance", [item if "=" in item else f"default={item}" for item in tolerance])
     tolerances = load_settings().updated(tolerance=margins).tolerance
     refuse_typos(tolerances)
-    before, after = load_report(old), load_report(new)
+    before, after = (Shortener().apply(load_report(path)) for path in (old, new))  # 0.1 saved whole paths
     outputs.finish(compare_results(before.results, after.results, tolerances), after.environment)

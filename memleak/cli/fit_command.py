@@ -46,7 +46,7 @@ def command(
     in its ARGS. It is run until one value fits and the next does not. Options go before TARGET.
     """
     from memleak.analysis.limits import refuse_typos
-    from memleak.cli.supervising import supervising_workloads
+    from memleak.cli.supervising import protecting_files, supervising_workloads
     from memleak.fitting.fitter import Fitter
     from memleak.fitting.span import parse_span
     from memleak.fitting.target import Target
@@ -61,5 +61,10 @@ def command(
     configured, flags = load_settings(), flags | {"steps": steps, "warmup": warmup}
     refuse_typos(flags["limits"])
     chosen = Target(target, arguments, is_module, parse_span(vary[0]), step_on)
-    supervising = functools.partial(supervising_workloads, show_output=show_output, capture=None)
-    outputs.finish(Fitter(chosen, configured, flags, supervising).fit(cards, room))
+    chosen.validate()
+    with protecting_files(configured.updated(**flags), always=True) as undo:
+        supervising = functools.partial(
+            supervising_workloads, show_output=show_output, capture=None, undo=undo
+        )
+        results = Fitter(chosen, configured, flags, supervising).fit(cards, room)
+    outputs.finish(results)

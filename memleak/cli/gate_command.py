@@ -10,7 +10,7 @@ import click
 from memleak.cli.options import as_arguments, parse_pairs, show_output_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
 from memleak.model.errors import UsageError
-from memleak.model.files import require_writable
+from memleak.model.outputs import require_output
 
 
 @click.command("gate")
@@ -38,7 +38,7 @@ def command(
     """
     from memleak.analysis.baselines import Comparison, load_baseline
     from memleak.analysis.limits import refuse_typos, require_measured
-    from memleak.cli.supervising import supervising_workloads
+    from memleak.cli.supervising import protecting_files, supervising_workloads
     from memleak.emulator.choice import emulate_if_asked
     from memleak.model.environment import torch_version
     from memleak.runner import gating
@@ -51,17 +51,18 @@ def command(
     if not targets and not configured.targets:
         raise UsageError("Name a TARGET, or list them as `targets` under [tool.memleak] in pyproject.toml.")
     path = Path(configured.baseline)
-    if os.path.realpath(path) in map(os.path.realpath, outputs.paths.values()):
-        raise UsageError(f"A report would overwrite the baseline {path}.")
     arguments = as_arguments(flags | {"baseline": baseline})
     update_command = shlex.join(["memleak", "gate", "--update", *arguments, *targets])
     known = load_baseline(path, None if update else update_command)
     across_cards = compare_emulated or configured.compare_emulated
     comparison = Comparison(known, configured.tolerance, torch_version(), update_command, across_cards)
     if update:
-        require_writable(path)
+        require_output(path, "baseline", outputs.files)
     emulate_if_asked(configured, flags)
-    with supervising_workloads(show_output=show_output, capture=None) as supervisor:
+    with (
+        protecting_files(configured.updated(**flags)) as undo,
+        supervising_workloads(show_output=show_output, capture=None, undo=undo) as supervisor,
+    ):
         workloads = find_workloads(supervisor, targets or configured.targets, configured, flags)
         if update:
             results, recorded = gating.record(supervisor, workloads, path)

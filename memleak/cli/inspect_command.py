@@ -31,7 +31,6 @@ def command(
     from memleak.settings import load_settings
 
     settings = load_settings().updated(**thresholds)
-    protect_from_reports((*paths, since) if since else paths, outputs)
     finder = DuplicateFinder() if duplicates else None
     seen: set[str] = set()  # keeps a glob over shards from repeating their checkpoint
 
@@ -53,11 +52,3 @@ def command(
         except UsageError as error:
             results.append(unreadable_result(path, error))
     outputs.finish(results)
-
-
-def protect_from_reports(paths: tuple[str, ...], outputs: Outputs) -> None:
-    """Refuse a report that would replace one of the checkpoints."""
-    checkpoints = {os.path.realpath(path) for path in paths}
-    for name, report in outputs.paths.items():
-        if report != "-" and os.path.realpath(report) in checkpoints:
-            raise UsageError(f"--{name} would overwrite the checkpoint {report}.")

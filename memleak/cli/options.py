@@ -2,12 +2,16 @@
 
 import functools
 import logging
+import shlex
+import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
 
 from memleak.model.errors import UsageError
+from memleak.model.outputs import Occupied, require_output
 
 _EMULATOR_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"metavar": "CARD[:SIZE]", "help": "Emulate this card, such as h100 or h100:40GiB."},
@@ -15,6 +19,11 @@ _EMULATOR_OPTIONS: dict[str, dict[str, Any]] = {
     "values": {"metavar": "auto|all|none", "help": "What the emulator computes.  [default: auto]"},
     "world_size": {"type": int, "metavar": "N", "help": "Emulate one rank of N, with no peers."},
     "rank": {"type": int, "metavar": "R", "help": "Which rank of --world-size.  [default: 0]"},
+}
+WRITE_FILES: dict[str, Any] = {
+    "is_flag": True,
+    "default": None,
+    "help": "Keep the program's files, even if its values are not real.",
 }
 _OPTIONS = {
     "device": {"metavar": "auto|cpu|cuda[:N]|sim", "help": "Where to run and measure.  [default: auto]"},
@@ -31,9 +40,48 @@ _OPTIONS = {
     "ignore": {"multiple": True, "metavar": "SITE", "help": "Only note growth from FILE[:LINE] or a module."},
     "strict": {"is_flag": True, "default": None, "help": "Fail slow growth of plain Python data too."},
     "breakdown": {"is_flag": True, "default": None, "help": "Say what the peak is made of."},
+    "write_files": WRITE_FILES,
 }
 
-snapshot_option = click.option("--snapshot", metavar="FILE", help="On a finding, save a CUDA snapshot.")
+
+def check_output(kind: str, path: str | None, *, among: bool = False) -> str | None:
+    """Check the value of the option of that name. `among` compares it with the other arguments too."""
+    if path is None or path == "-":
+        return path
+    given = click.get_current_context().params if among else {}
+    values = (
+        one
+        for name, value in given.items()
+        if name != kind
+        for one in (value if type(value) is tuple else [value])
+    )
+    try:
+        require_output(Path(path), kind, [one for one in values if isinstance(one, str | Path)])
+    except Occupied as error:
+        cure = f"Name a new file, or if you took it for a switch: {_with_file(kind, error.kind.example)}"
+        raise UsageError(f"{error.problem} --{kind} takes the file to write. {cure}") from None
+    return path
+
+
+def _with_file(kind: str, file: str) -> str:
+    """Return the command as it was typed, with a file put after an option."""
+    words = [
+        part
+        for word in sys.argv[1:]
+        for part in (word.split("=", 1) if word.startswith(f"--{kind}=") else [word])
+    ]
+    after = words.index(f"--{kind}") + 1 if f"--{kind}" in words else len(words)
+    return shlex.join(["memleak", *words[:after], file, *words[after:]])
+
+
+def output_option(kind: str, text: str) -> dict[str, Any]:
+    """It is checked as it is read, since an argument that it has swallowed would be reported first."""
+    return {"metavar": "FILE", "help": text, "callback": lambda _, __, path: check_output(kind, path)}
+
+
+snapshot_option = click.option(
+    "--snapshot", **output_option("snapshot", "On a finding, save a CUDA snapshot.")
+)
 show_output_option = click.option("--show-output", is_flag=True, help="Pass on what the workloads print.")
 capture_option = click.option("--capture", metavar="DIR", help="Keep the captures, for `memleak report DIR`.")
 
@@ -91,8 +139,7 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
             flags = {name: options.pop(name) for name in names}
             flags["limits"] = parse_pairs("limit", flags.pop("limit"))
             flags["tolerate"] = parse_pairs("tolerate", flags.get("tolerate", ()))
-            flags["strict"] = flags.get("strict") or None
-            flags["breakdown"] = flags.get("breakdown") or None
+            flags |= {name: flags.get(name) or None for name in ("strict", "breakdown", "write_files")}
             function(flags=flags, **options)
 
         return with_options(command, {name: _OPTIONS[name] for name in names} | {"verbose": _VERBOSE})

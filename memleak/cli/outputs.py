@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-from memleak.cli.options import with_options
+from memleak.cli.options import check_output, output_option, with_options
 from memleak.model.errors import UsageError
-from memleak.model.files import require_writable
 from memleak.model.results import Report, Result, exit_code
 
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": "a standalone HTML page"}
@@ -26,29 +25,31 @@ class Outputs:
     def takes_stdout(self) -> bool:
         return "-" in self.paths.values()
 
-    def validate(self) -> None:
-        places = [path if path == "-" else Path(path).resolve() for path in self.paths.values()]
-        for name, path in self.paths.items():
-            if places.count(path if path == "-" else Path(path).resolve()) > 1:
-                raise UsageError(f"--{name} and another report both go to {path!r}.")
-            if path != "-":
-                require_writable(Path(path))
+    @property
+    def files(self) -> list[Path]:
+        return [Path(path) for path in self.paths.values() if path != "-"]
 
     def write(
         self,
         results: Sequence[Result],
         environment: dict[str, str] | None = None,
         terminal: TextIO | None = None,
+        shown: Sequence[Result] | None = None,
     ) -> int:
-        """Show and write the results, and return their exit code."""
+        """Show and write the results, and return their exit code. The terminal may be `shown` less."""
         from memleak.model.environment import describe_environment
         from memleak.render import write_reports
         from memleak.render.terminal import show
+        from memleak.undo.library import leave_outer_log
 
+        leave_outer_log()
         report = Report(describe_environment() if environment is None else environment, list(results))
         try:
             with contextlib.suppress(OSError):  # the terminal has hung up
-                show(report, terminal or (sys.stderr if self.takes_stdout else sys.stdout))
+                show(
+                    Report(report.environment, list(shown or results)),
+                    terminal or (sys.stderr if self.takes_stdout else sys.stdout),
+                )
         finally:  # a closed pipe must not cost the files
             write_reports(report, self.paths)
         return exit_code(report.results)
@@ -64,8 +65,11 @@ def with_outputs(function: Callable[..., None]) -> Callable[..., None]:
     def command(**options: Any) -> None:
         given = {name: options.pop(name) for name in _FORMATS}
         outputs = Outputs({name: path for name, path in given.items() if path is not None})
-        outputs.validate()
+        if list(given.values()).count("-") > 1:
+            raise UsageError("Two reports both go to '-'. Standard output takes only one.")
+        for name in outputs.paths:
+            check_output(name, given[name], among=True)
         function(outputs=outputs, **options)
 
     helps = {name: f"Write {label}; - is standard output." for name, label in _FORMATS.items()}
-    return with_options(command, {name: {"metavar": "FILE", "help": text} for name, text in helps.items()})
+    return with_options(command, {name: output_option(name, text) for name, text in helps.items()})

@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
 
 
 @click.command("report")
@@ -20,8 +19,5 @@ def command(saved: Path, outputs: Outputs) -> None:
     from memleak.model.documents import load_report
     from memleak.supervisor.kept import judge_kept
 
-    for name, path in outputs.paths.items():
-        if path != "-" and Path(path).resolve() == saved.resolve():
-            raise UsageError(f"--{name} would overwrite {saved}, the result that it is made from.")
     report = judge_kept(saved) if saved.is_dir() else load_report(saved)
     outputs.finish(report.results, report.environment)

@@ -8,7 +8,6 @@ import click
 from memleak.cli.options import capture_option, show_output_option, snapshot_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
 from memleak.model.errors import UsageError
-from memleak.model.files import require_writable
 
 
 @click.command("run")
@@ -32,7 +31,7 @@ def command(
     TARGET:FUNCTION is that function alone, marked or not.
     """
     from memleak.analysis.limits import refuse_typos, require_measured
-    from memleak.cli.supervising import supervising_workloads
+    from memleak.cli.supervising import protecting_files, supervising_workloads
     from memleak.emulator.choice import emulate_if_asked
     from memleak.runner.suite import find_workloads, run_workload
     from memleak.settings import load_settings
@@ -41,15 +40,16 @@ def command(
     refuse_typos(configured.updated(**flags).limits)
     if not targets and not configured.targets:
         raise UsageError("Name a TARGET, such as train.py:train. `memleak list` shows the built-in ones.")
-    if snapshot:
-        require_writable(Path(snapshot))
     emulate_if_asked(configured, flags)
     results = []
-    with supervising_workloads(show_output=show_output, capture=capture) as supervisor:
+    with (
+        protecting_files(configured.updated(**flags)) as undo,
+        supervising_workloads(show_output=show_output, capture=capture, undo=undo) as supervisor,
+    ):
         workloads = find_workloads(supervisor, targets or configured.targets, configured, flags)
-        for number, workload in enumerate(workloads, start=1):
-            path = Path(snapshot).absolute() if snapshot else None
-            if path and len(workloads) > 1:
-                path = path.with_stem(f"{path.stem}-{number}")
+        paths = [Path(snapshot).absolute() if snapshot else None] * len(workloads)
+        if len(workloads) > 1:
+            paths = [path and path.with_stem(f"{path.stem}-{n}") for n, path in enumerate(paths, start=1)]
+        for workload, path in zip(workloads, paths, strict=True):
             results += run_workload(supervisor, workload, snapshot=path)
     outputs.finish(require_measured(results, flags["limits"]))

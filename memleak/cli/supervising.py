@@ -5,16 +5,21 @@ import datetime
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
+from memleak.emulator.launch import current_emulation
 from memleak.model.results import Result
 from memleak.model.text import printable
 from memleak.recording.capture import UNSET
 from memleak.recording.records import Plan
 from memleak.runner.suite import PRELOAD
+from memleak.settings import Settings
 from memleak.supervisor.kept import require_unused
 from memleak.supervisor.supervisor import Supervisor
+from memleak.undo.library import leave_outer_log
+from memleak.undo.log import UndoLog
 
 
 def warn_of_leak(result: Result, seconds_per_step: float) -> None:
@@ -28,12 +33,22 @@ def warn_of_leak(result: Result, seconds_per_step: float) -> None:
         print(printable(" ".join(words)), "The job goes on.", file=sys.stderr)
 
 
+def protecting_files(settings: Settings, *, always: bool = False) -> AbstractContextManager[UndoLog | None]:
+    """Return the undo log that an emulated command needs, or one that cuts its programs short `always`."""
+    if settings.write_files or not (always or current_emulation()):
+        leave_outer_log()
+        return contextlib.nullcontext()
+    return UndoLog(always=always)
+
+
 @contextlib.contextmanager
 def supervising_workloads(
-    preload: str = PRELOAD, *, show_output: bool, capture: str | None
+    preload: str = PRELOAD, *, show_output: bool, capture: str | None, undo: UndoLog | None
 ) -> Iterator[Supervisor]:
     captures = require_unused(Path(capture), None) if capture else None
-    with Supervisor(captures=captures, stdout=2 if show_output else None, preload=preload) as supervisor:
+    with Supervisor(
+        captures=captures, stdout=2 if show_output else None, preload=preload, undo=undo
+    ) as supervisor:
         if sys.stderr.isatty() and not show_output and not logging.getLogger("memleak").handlers:
             supervisor.on_progress = supervisor.enter_context(_progress_bar())
         yield supervisor

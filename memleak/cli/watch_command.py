@@ -12,7 +12,6 @@ import click
 from memleak.cli.options import capture_option, snapshot_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
 from memleak.model.errors import UsageError
-from memleak.model.files import require_writable
 
 
 @click.command("watch", context_settings={"allow_interspersed_args": False})
@@ -43,7 +42,7 @@ def command(
     """
     from memleak.analysis.limits import refuse_typos, require_measured
     from memleak.analysis.ranks import Outcome, merge
-    from memleak.cli.supervising import warn_of_leak
+    from memleak.cli.supervising import protecting_files, warn_of_leak
     from memleak.emulator.choice import emulate_if_asked
     from memleak.processes.fork_server import Task
     from memleak.processes.ranks import own_rank, quiet_flight_recorder, rank_environments
@@ -56,8 +55,6 @@ def command(
     configured, rank = dataclasses.replace(load_settings(), steps=None), own_rank()
     settings = configured.updated(**flags)
     refuse_typos(settings.limits)
-    if snapshot:
-        require_writable(Path(snapshot))
     if flags["ranks"] and rank is not None:
         raise UsageError("--ranks starts the ranks itself, so leave it out under torchrun.")
     captures = require_unused(Path(capture), rank) if capture else None
@@ -76,10 +73,20 @@ def command(
         has_not_started = results[0].verdict == "error" and not results[0].counted
         if has_not_started and (misplaced := _own_options(arguments, Path(script))):
             results[0].notes.append(f"{misplaced[0]} went to {script}. memleak's options go before it.")
-        return outputs.write(require_measured(results, plan.shared_limits), terminal=sys.stderr)
+        results = require_measured(results, plan.shared_limits)
+        # A script that raised has printed its traceback itself.
+        pairs = zip(results, outcomes, strict=False)
+        shown = [
+            one if outcome.ending.stack else dataclasses.replace(one, traceback=None)
+            for one, outcome in pairs
+        ]
+        return outputs.write(results, terminal=sys.stderr, shown=shown)
 
     # A report on standard output sends the script's output to standard error.
-    with Supervisor(captures=captures, stdout=2 if outputs.takes_stdout else None) as supervisor:
+    with (
+        protecting_files(settings) as undo,
+        Supervisor(captures=captures, stdout=2 if outputs.takes_stdout else None, undo=undo) as supervisor,
+    ):
         supervisor.on_leak = warn_of_leak
         exchange = None
         if rank is not None:

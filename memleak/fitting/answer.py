@@ -50,10 +50,14 @@ def _draft(name: str, shown: Trial, trials: Sequence[Trial]) -> Result:
     metrics = ({} if shown.peak is None else result.metrics) | {"fit_runs": len(trials)}
     # The card that memleak made smaller is described with the headroom.
     notes = [note for note in result.notes if not note.startswith("The card was an emulated")]
-    if shown.end is End.OUT_OF_MEMORY:  # the allocator's own warnings say nothing new
-        notes = [note for note in notes if not note.startswith("Its last output")]
+    output = (
+        "" if shown.end is End.OUT_OF_MEMORY else result.output
+    )  # the allocator's warnings say nothing new
+    set_aside = next(filter(None, (trial.result.set_aside for trial in trials)), None)
     draft = replace(result, name=name, rank=None, metrics=metrics, notes=notes, tables=[*result.tables])
-    return replace(draft, findings=[], series=[], coverage=None, traceback=None)
+    return replace(
+        draft, findings=[], series=[], coverage=None, traceback=None, output=output, set_aside=set_aside
+    )
 
 
 def _table(span: Span, ordered: Sequence[Trial]) -> Table:

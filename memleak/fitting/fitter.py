@@ -35,7 +35,6 @@ class Fitter:
 
     def fit(self, gpus: Sequence[str], headroom: int | None) -> list[Result]:
         """Return a result for each card. Without a `headroom`, an emulated card gets the default."""
-        self.target.validate()
         cards = chosen_cards(gpus, self.configured, self.flags)
         if not cards:
             emulate_if_asked(self.configured, {**self.flags, "gpu": gpus[0] if gpus else None})

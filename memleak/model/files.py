@@ -26,7 +26,7 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Pipes and devices such as /dev/stdout must be written through, never replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
@@ -39,7 +39,7 @@ def require_writable(path: Path) -> None:
     """Refuse an output path before any work is spent on it. Missing folders are created."""
     if path.is_dir():
         raise UsageError(f"Cannot write {path}: it is a folder.")
-    if _is_stream(path):
+    if is_stream(path):
         return
     try:
         trial = _sibling(path.resolve())
@@ -88,14 +88,17 @@ def updating(path: Path) -> Iterator[None]:
         yield
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, appends: bool = False) -> None:
     """Write UTF-8 atomically."""
     data = text.encode("utf-8", "backslashreplace")
     try:
-        if _is_stream(path):
+        if is_stream(path):
             path.write_bytes(data)
-            return
-        with replacing(path) as temporary:
-            temporary.write_bytes(data)
+        elif appends:  # in place, since its other writers may have it open
+            with path.open("ab") as file:
+                file.write(b"\n" * bool(file.tell()) + data)
+        else:
+            with replacing(path) as temporary:
+                temporary.write_bytes(data)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

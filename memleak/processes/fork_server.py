@@ -1,11 +1,11 @@
 """The process between the supervisor and the jobs. It forks each job, so that they share what it imported.
 
-When its connection closes, however the supervisor ended, it leaves no process and no temporary file behind.
+When its connection closes, however the supervisor ended, it leaves no temporary file behind. It lets a real
+job run to its end, and kills any other.
 """
 
 import contextlib
 import ctypes
-import enum
 import faulthandler
 import os
 import pkgutil
@@ -19,11 +19,13 @@ from typing import Any
 
 import psutil
 
+from memleak.model.faults import announce_fault
+
 # What schedulers and terminals send. They are blocked here, so they stay pending as a sign of who got them.
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 STACK_SIGNAL = signal.SIGRTMAX - 1  # makes a process write where it is; programs use the lower ones
 START_UP_STACK = "start-up.txt"  # where the server writes that, in the scratch folder
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.02
 
 
@@ -36,14 +38,10 @@ class Task:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-class Order(enum.Enum):
-    """What the server can be sent, besides a list of tasks to start and a signal to pass on."""
-
-    KILL = enum.auto()  # every descendant; it answers None when they are gone
-    LEAVE = enum.auto()  # exit, and spare what a script left running on purpose
+KILL = "kill"  # an order to end every descendant, which is answered with None when they are gone
 
 
-def main(descriptor: str, scratch: str, preload: str) -> None:
+def main(descriptor: str, scratch: str, preload: str, is_real: str) -> None:
     """Serve until the supervisor is gone. Each forked child does its task from here, and exits as usual."""
     adopt_orphans()
     with warnings.catch_warnings(), open(os.path.join(scratch, START_UP_STACK), "w") as stack:
@@ -52,30 +50,44 @@ def main(descriptor: str, scratch: str, preload: str) -> None:
         if preload:
             pkgutil.resolve_name(preload)()
         faulthandler.unregister(STACK_SIGNAL)
-    task = None
+    task, running, server = None, dict[int, int](), os.getpid()
     with Connection(int(descriptor)) as connection, contextlib.suppress(EOFError, OSError):
-        task = _serve(connection)
+        task = _serve(connection, running)
     if task is None:
-        kill_descendants()
+        if is_real:
+            _outlive(running)
+        else:
+            kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)  # unloading torch takes longer than a small job
+    if not is_real:  # in case this process is killed along with the supervisor
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != server:
+            os._exit(1)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED)
     os.environ.update(task.environment)
     pkgutil.resolve_name(task.function)(*task.arguments)
 
 
-def _serve(connection: Connection) -> Task:
-    """Follow orders, and send (index, exit code, time) for each task that ends. Only a child returns."""
-    running: dict[int, int] = {}
+def _outlive(running: dict[int, int]) -> None:
+    if running:
+        announce_fault("its supervisor was killed")
+    while running:
+        running.pop(os.wait()[0], None)
+
+
+def _serve(connection: Connection, running: dict[int, int]) -> Task:
+    """Follow orders: tasks to start, a signal to pass on, or KILL. Only a child returns.
+
+    It sends the tasks' indexes by process ID as they start, and (index, exit code, time) for each that ends.
+    """
     while True:
         order = connection.recv() if connection.poll(_POLL_SECONDS if running else None) else None
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in running:
                     connection.send((running.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]), time.time()))
-        if order is Order.LEAVE:
-            os._exit(0)
-        elif order is Order.KILL:
+        if order == KILL:
             kill_descendants()
             running.clear()
             connection.send(None)
@@ -92,6 +104,18 @@ def _serve(connection: Connection) -> Task:
                     if not (pid := os.fork()):
                         return task  # type: ignore[no-any-return]
                 running[pid] = index
+            connection.send(running)
+
+
+def execute(arguments: list[str]) -> None:
+    """A task that becomes another program."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(arguments[0], arguments)
+    except OSError as error:
+        os.write(2, os.fsencode(f"memleak: Cannot run {arguments[0]}: {error.strerror}.\n"))
+        os._exit(2)
 
 
 def adopt_orphans() -> None:

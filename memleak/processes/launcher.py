@@ -10,7 +10,7 @@ import time
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
-from memleak.processes.fork_server import FORWARDED, Order, Task
+from memleak.processes.fork_server import FORWARDED, KILL, Task, adopt_orphans, kill_descendants
 
 _POLL_SECONDS = 0.1
 _OUTPUT_TAIL = 4000
@@ -43,17 +43,22 @@ class Signals(contextlib.ExitStack):
 class Launcher:
     """Starts a fork server, has it start tasks, and learns how they end."""
 
-    def __init__(self, signals: Signals, scratch: Path, preload: str, seed: int, stdout: int | None) -> None:
+    def __init__(
+        self, signals: Signals, scratch: Path, preload: str, seed: int, stdout: int | None, *, is_real: bool
+    ) -> None:
         """With a function to `preload`, tasks are isolated, and their output is kept and copied to `stdout`.
 
         Without, they share this process's terminal, streams and signals, and `stdout` may replace theirs.
+        A job that `is_real` outlives both this process and the server.
         """
         self.exits: dict[int, tuple[int, float]] = {}  # the exit code and the time, by the task's index
+        self.running: dict[int, int] = {}  # the index of each task, by its process ID
         self.output, self.is_lost = b"", False
+        adopt_orphans()  # the tasks become this process's own, should the server be killed
         self._signals, self._is_isolated, self._stdout = signals, bool(preload), stdout
-        self._is_killing, self._forwarded = False, 0
+        self._is_killing, self._forwarded, self._started = False, 0, 0
         self._connection, theirs = Pipe()
-        arguments = ["-c", _BOOT, str(theirs.fileno()), str(scratch), preload]
+        arguments = ["-c", _BOOT, str(theirs.fileno()), str(scratch), preload, "real" * is_real]
         os.set_inheritable(theirs.fileno(), True)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
         if self._is_isolated:
@@ -83,13 +88,22 @@ class Launcher:
             self._connection.send(order)
 
     def start(self, tasks: list[Task]) -> None:
-        self.exits, self.output = {}, b""
+        self.exits, self.output, self._started = {}, b"", len(tasks)
         self._send(tasks)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether every task has ended, or will never start."""
+        return len(self.exits) == self._started or (self.is_lost and not self.running)
+
+    def wait_for_tasks(self) -> None:
+        while not self.is_over:
+            self.wait()
 
     def wait(self) -> None:
         """Wait a moment, or until a task ends or a signal comes. Meanwhile, drain the output."""
         output = [self._server.stdout.fileno()] if self._server.stdout else []
-        sources = [self._signals.wakeup, self._connection.fileno(), *output]
+        sources = [self._signals.wakeup, *([] if self.is_lost else [self._connection.fileno()]), *output]
         deadline, ready = time.monotonic() + _POLL_SECONDS, output
         while ready == output and (left := deadline - time.monotonic()) > 0:
             ready = select.select(sources, [], [], left)[0]
@@ -102,29 +116,53 @@ class Launcher:
         if self._signals.wakeup in ready:
             os.read(self._signals.wakeup, 4096)
         while not self._is_isolated and self._forwarded < len(self._signals.received):
-            self._send(int(self._signals.received[self._forwarded]))
+            self._forward(self._signals.received[self._forwarded])
             self._forwarded += 1
         try:
             while self._connection.poll():
-                if news := self._connection.recv():
-                    self.exits[news[0]] = news[1:]
-                else:
-                    self._is_killing = False
+                self._take(self._connection.recv())
         except (EOFError, OSError):
             self.is_lost = True
+            self._reap_orphans()
+
+    def _forward(self, number: int) -> None:
+        self._send(int(number))
+        is_from_keyboard = number in (signal.SIGINT, signal.SIGQUIT)  # so the whole group has it
+        for pid in self.running if self.is_lost and not is_from_keyboard else ():
+            os.kill(pid, number)
+
+    def _take(self, news: dict[int, int] | tuple[int, int, float] | None) -> None:
+        if news is None:
+            self.running, self._is_killing = {}, False
+        elif isinstance(news, dict):
+            self.running = news
+        else:
+            self.exits[news[0]] = news[1:]
+            self.running = {pid: index for pid, index in self.running.items() if index != news[0]}
+
+    def _reap_orphans(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._server.wait(1)  # until its children are handed over
+        for pid, index in list(self.running.items()):
+            try:
+                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    self._take((index, os.waitstatus_to_exitcode(ended[1]), time.time()))
+            except ChildProcessError:  # the server had seen it end
+                del self.running[pid]
 
     def kill(self, seconds: float) -> None:
         """End the tasks and all that they started. A server that does not answer in time is lost."""
         self._is_killing, deadline = True, time.monotonic() + seconds
-        self._send(Order.KILL)
+        self._send(KILL)
         while self._is_killing and not self.is_lost:
             self.wait()
             self.is_lost |= self._is_killing and time.monotonic() > deadline
+        if self.is_lost:
+            kill_descendants()
+            self.running = {}
 
-    def close(self, *, spares: bool = False) -> None:
-        """End the server and, unless it `spares` them, its descendants."""
-        if spares:
-            self._send(Order.LEAVE)
+    def close(self) -> None:
+        """End the server. It takes its descendants with it, unless the job is real."""
         self._connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._server.wait(2)

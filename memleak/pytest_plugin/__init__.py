@@ -1,5 +1,6 @@
 """The pytest plugin. Every suite loads this file, so the rest is imported only once a test needs it."""
 
+import os
 from collections.abc import Generator
 from typing import Any
 
@@ -30,7 +31,9 @@ _SWITCHES = {
     "all": "apply the memleak marker to every selected test",
     "update": "record the measured tests in the baseline",
     "compare_emulated": "compare with the baseline across real and emulated cards",
+    "write_files": "let the tests' files stand, even if the emulator skipped values",
 }
+PROTECTION = "memleak-protection"  # the name of that plugin
 RESULTS = "memleak_results"  # an attribute of test reports, which xdist passes on
 
 
@@ -54,10 +57,14 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     folders = (early_config.rootpath, *early_config.rootpath.parents)
     project = next((path for folder in folders if (path := folder / "pyproject.toml").is_file()), None)
     text = project.read_bytes().replace(b"\0", b"") if project else b""  # it may be UTF-16
-    if any(flags[name] for name in names if name != "device") or (b"memleak" in text and b"gpu" in text):
+    is_configured = "MEMLEAK_UNDO_LOG" in os.environ or (b"memleak" in text and b"gpu" in text)
+    if is_configured or any(flags[name] for name in names if name != "device"):
         from memleak.pytest_plugin.emulation import start
 
-        start(early_config.rootpath, flags)
+        flags["write_files"] = (
+            given.get("memleak_write_files") or early_config.getini("memleak_write_files") or None
+        )
+        start(early_config, flags)
 
 
 def option(config: pytest.Config, name: str) -> Any:

@@ -10,7 +10,7 @@ from memleak.analysis.baselines import Comparison, Entry, kind_of, load_baseline
 from memleak.emulator.launch import emulated_card
 from memleak.model.environment import torch_version
 from memleak.model.errors import UsageError
-from memleak.model.files import require_writable
+from memleak.model.outputs import require_output
 from memleak.pytest_plugin import REPORTS, option
 from memleak.settings import Settings, load_settings
 
@@ -53,14 +53,15 @@ def _read(config: pytest.Config) -> Suite:
 
         registry.activate(settings.device)
     reports = {name: str(path) for name in REPORTS if (path := option(config, name))}
-    for report in reports.values():
-        require_writable(Path(report))
     path, comparison = option(config, "baseline") or None, None
+    for name, report in reports.items():
+        others = (other for key, other in (reports | {"baseline": path}).items() if other and key != name)
+        require_output(Path(report), name, others)
     if option(config, "update"):
         if path is None:
             raise UsageError("--memleak-update needs --memleak-baseline FILE.")
         load_baseline(path, None)
-        require_writable(path)
+        require_output(path, "baseline")
     elif path:
         command = shlex.join(["pytest", *config.invocation_params.args, "--memleak-update"])
         across = bool(option(config, "compare_emulated")) or settings.compare_emulated

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -12,7 +13,8 @@ from memleak.model.documents import from_plain
 from memleak.model.environment import describe_environment, torch_version
 from memleak.model.errors import UsageError
 from memleak.model.results import Report, Result
-from memleak.model.text import printable
+from memleak.model.text import printable, without_commands
+from memleak.pytest_plugin import PROTECTION
 from memleak.pytest_plugin.suite import suite_of
 from memleak.render import terminal, write_reports
 
@@ -24,6 +26,8 @@ def _report_of(reported: dict[str, list[Any]]) -> Report:
 
 def write_files(session: pytest.Session, reported: dict[str, list[Any]]) -> None:
     suite, report = suite_of(session.config), _report_of(reported)
+    if protection := session.config.pluginmanager.get_plugin(PROTECTION):
+        report.results[:] = [replace(one, set_aside=protection.undone.set_aside) for one in report.results]
     try:
         write_reports(report, suite.reports)
         if suite.baseline and not suite.comparison:
@@ -45,4 +49,4 @@ def show_summary(reporter: Any, reported: dict[str, list[Any]]) -> None:
         # A failing test shows its own diagnosis. These would otherwise go unseen.
         remarks = result.notes if result.baseline and result.ok else []
         for remark in [result.reason] if result.verdict == "inconclusive" else remarks:
-            reporter.line(printable(f"{result.name}: {remark}"))
+            reporter.line(without_commands(printable(f"{result.name}: {remark}")))

@@ -1,10 +1,13 @@
 """A capture: the memory-mapped file in which one process records. docs/architecture.md gives its layout."""
 
 import contextlib
+import errno
+import fcntl
 import functools
 import json
 import mmap
 import os
+import resource
 import signal
 import struct
 import sys
@@ -24,11 +27,21 @@ T = TypeVar("T")
 SCHEMA = 1
 DOORBELL = signal.SIGURG  # wakes the supervisor, and is ignored by any process that has taken its ID
 UNSET = -(2**63)
+LOCK = "lock"
 _SIGNATURE = int.from_bytes(b"memleak\0", "little")
 _MOST_BYTES = 32 << 20  # enough for 64 GPUs; the file has only what is used
 _ANSWER_START, _ANSWER_END = 16, 4096  # in words
+BROKEN_OFF = 2  # as `is_paused`: a fault has ended the measuring, and the process runs on
 _COUNTS = ("blocks", "not_plain", "fd", "thread", "process", "retries", "ooms")
 _PATIENCE_SECONDS = 30  # of a script, whose work matters more than its measurement
+
+
+class Unanswered(ConnectionError):
+    """The supervisor is gone, has given up, or hangs."""
+
+    def __init__(self, *, is_supervised: bool) -> None:
+        super().__init__(f"memleak's supervisor {'did not answer' if is_supervised else 'had stopped'}")
+        self.is_supervised = is_supervised
 
 
 class Header(NamedTuple):
@@ -99,8 +112,10 @@ class Capture:
             return
         with replacing(path, is_durable=False) as temporary:
             self._file = temporary.open("w+b", buffering=0)
-            self._file.truncate(_MOST_BYTES)  # Python maps no more than the file has
-            memory = mmap.mmap(self._file.fileno(), _MOST_BYTES)
+            limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+            size = _MOST_BYTES if limit == resource.RLIM_INFINITY else min(_MOST_BYTES, limit // 8 * 8)
+            self._file.truncate(size)  # Python maps no more than the file has
+            memory = mmap.mmap(self._file.fileno(), size)
             self._file.truncate(0)
             self._map(memory)
             self.publish()
@@ -111,6 +126,8 @@ class Capture:
         struct.pack_into("5q", memory, 0, _SIGNATURE, SCHEMA, os.getpid(), self.supervisor, UNSET)
 
     def _allocate(self, words: int) -> int:
+        if self._end + words > len(self._cells):
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
         if self.path:  # on a full disk, a mapped page that was not reserved would end the process
             os.posix_fallocate(self._file.fileno(), 8 * self._end, 8 * words)
         self._end += words
@@ -140,15 +157,22 @@ class Capture:
         self._cells[_STEP], self._cells[_BEAT] = step, time.monotonic_ns()
 
     def pause(self, is_paused: bool) -> None:
-        self._cells[_IS_PAUSED], self._cells[_BEAT] = is_paused, time.monotonic_ns()
+        if self._cells[_IS_PAUSED] != BROKEN_OFF:
+            self._cells[_IS_PAUSED], self._cells[_BEAT] = is_paused, time.monotonic_ns()
+
+    def break_off(self, fault: str) -> None:
+        """Say that no more samples will come. The header has room for that even if the disk is full."""
+        self._cells[_IS_PAUSED], self.status.fault = BROKEN_OFF, fault
+        with contextlib.suppress(Exception):
+            self.publish()
 
     def publish(self) -> None:
         """Write the document. Two slots take turns, so a kill at any moment leaves one that is whole."""
         if self.path:
             data = _encode(self._document)
+            if len(data) > 8 * self._slots[1][1]:
+                self._slots[1] = (self._allocate(len(data) // 4), len(data) // 4)
             self._slots.reverse()
-            if len(data) > 8 * self._slots[0][1]:
-                self._slots[0] = (self._allocate(len(data) // 4), len(data) // 4)
             start = self._slots[0][0]
             self._cells[start:].cast("B")[: len(data)] = data
             self._cells[_DOCUMENT] = start
@@ -168,15 +192,15 @@ class Capture:
         if self.path:
             self._file.close()
 
-    def ask(self, kind: type[T]) -> T | None:
-        """Publish, and wait for the supervisor's answer. Return None if none comes."""
+    def ask(self, kind: type[T]) -> T:
+        """Publish, and wait for the supervisor's answer. Raise `Unanswered` if none comes."""
         self.publish()
         cells, rounds = self._cells, 0
         cells[_QUESTION] += 1
         while cells[_ANSWER] != cells[_QUESTION]:
             is_late = self.plan.is_script and rounds > 1000 * _PATIENCE_SECONDS
             if is_late or (rounds % 100 == 0 and not self._ring()):
-                return None
+                raise Unanswered(is_supervised=is_late)
             time.sleep(0.001)
             rounds += 1
         return _decode(kind, cells[_ANSWER_START:])
@@ -184,13 +208,25 @@ class Capture:
     def _ring(self) -> bool:
         """Wake the supervisor, and say whether there is one."""
         with contextlib.suppress(OSError):
-            if self.supervisor:
+            if self.supervisor and self.path and is_supervised(self.path.parent) is not False:
                 os.kill(self.supervisor, DOORBELL)
                 return True
         return False
 
     def recording(self) -> Recording:
         return Recording(self._document, self._cells)
+
+
+def is_supervised(folder: Path) -> bool | None:
+    """Say whether a supervisor holds the lock of a folder of captures. None where there are no locks."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        return False if isinstance(error, FileNotFoundError) else None
+    return False
 
 
 def _encode(value: object) -> bytes:
@@ -225,8 +261,14 @@ def read_capture(path: Path) -> Recording:
     raise UsageError(f"The capture {path} {problem}.")
 
 
+def fits_as_answer(value: object) -> bool:
+    return len(_encode(value)) <= 8 * (_ANSWER_END - _ANSWER_START)
+
+
 def answer(path: Path, question: int, value: object) -> None:
     """Give a waiting process its answer. This is the only write by anyone but that process."""
+    if not fits_as_answer(value):
+        raise ValueError("the answer would overwrite the capture's samples")
     with path.open("r+b", buffering=0) as file:
         os.pwrite(file.fileno(), _encode(value), 8 * _ANSWER_START)
         os.pwrite(file.fileno(), struct.pack("q", question), 8 * _ANSWER)

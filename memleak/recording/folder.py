@@ -14,7 +14,7 @@ from memleak.model.documents import read_document, to_plain
 from memleak.model.files import write_text
 from memleak.model.stacks import Frame, is_harness_file
 from memleak.processes.fork_server import STACK_SIGNAL
-from memleak.recording.capture import SCHEMA, Capture, Recording, read_capture
+from memleak.recording.capture import LOCK, SCHEMA, Capture, Recording, is_supervised, read_capture
 from memleak.recording.records import Cause, Ending, Plan, Status
 
 MAIN = "main.capture"
@@ -43,7 +43,7 @@ class Folder:
 
     def lock(self) -> IO[bytes]:
         """Return a file that shows, for as long as it is open, that a supervisor is at work."""
-        file = (self.path / "lock").open("wb")
+        file = (self.path / LOCK).open("wb")
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX)
         return file
@@ -52,11 +52,8 @@ class Folder:
         write_text(self.path / "ending.json", json.dumps({"schema": SCHEMA, **to_plain(ending)}))
 
     def read_ending(self) -> Ending:
-        with contextlib.suppress(OSError), (self.path / "lock").open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return Ending(Cause.NOTHING)
+        if is_supervised(self.path):
+            return Ending(Cause.NOTHING)
         if not (path := self.path / "ending.json").exists():
             return Ending(Cause.LOST)
         return read_document(path, Ending, what="ending", schema=SCHEMA, strict=False)

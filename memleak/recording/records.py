@@ -27,6 +27,13 @@ class Plan:
     shared_limits: list[str] = field(default_factory=list)  # metrics that some job of the command must
     environment: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def own_snapshot(self) -> Path | None:
+        """Each rank has one of its own."""
+        if self.snapshot is None or self.rank is None:
+            return self.snapshot
+        return self.snapshot.with_stem(f"{self.snapshot.stem}-rank{self.rank}")
+
 
 class Stop(enum.Enum):
     """Why measuring stopped."""
@@ -132,6 +139,7 @@ class Status:
     stop: Stop | None = None
     has_ended: bool = False  # it takes no more steps
     failure: Failure | None = None
+    fault: str | None = None  # of memleak's own, which ended the measuring
 
     @property
     def is_helper(self) -> bool:
@@ -164,3 +172,4 @@ class Ending:
     exit_code: int = 0  # negative for a signal
     stack: list[tuple[str, int, str]] = field(default_factory=list)  # innermost first
     output: str = ""
+    fault: str | None = None  # of the supervisor's, which ended the measuring

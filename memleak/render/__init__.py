@@ -8,22 +8,26 @@ from pathlib import Path
 from memleak.model.documents import dump_report
 from memleak.model.errors import UsageError
 from memleak.model.files import write_text
+from memleak.model.outputs import is_job_summary, require_output
 from memleak.model.results import Report
+from memleak.model.text import without_commands
+from memleak.render.paths import Shortener
 
 
 def write_reports(report: Report, paths: Mapping[str, str]) -> None:
     """Write the report in each format (json, junit, markdown or html) to its path, or `-`."""
-    failures = []
+    failures, report = [], Shortener().apply(report) if paths else report
     for name, path in paths.items():
         render = dump_report if name == "json" else import_module(f"memleak.render.{name}").render
-        text = render(report)
+        text = without_commands(render(report))
         if path == "-":
             sys.stdout.flush()
             sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
             sys.stdout.buffer.flush()
         else:
             try:
-                write_text(Path(path), text)
+                require_output(Path(path), name)  # again, since the program may have written there
+                write_text(Path(path), text, appends=name == "markdown" and is_job_summary(Path(path)))
             except UsageError as error:  # the others may be on a disk that has room
                 failures.append(str(error))
     if failures:

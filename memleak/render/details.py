@@ -60,7 +60,12 @@ class Details:
 
 
 def details_of(
-    result: Result, bars: str = BARS, *, with_metrics: bool = False, draws_peak: bool = False
+    result: Result,
+    bars: str = BARS,
+    *,
+    with_metrics: bool = False,
+    draws_peak: bool = False,
+    with_output: bool = False,
 ) -> Details:
     """Explain a result. `with_metrics` is for formats that have no table of metrics."""
     statements = [Statement([line], []) for line in _unmet_expectations(result)]
@@ -72,6 +77,8 @@ def details_of(
         statements.append(Statement(printable_lines(result.reason), []))
     remarks = _untabled_metrics(result) if with_metrics else []
     remarks += [_prose("note", note) for note in result.notes]
+    if with_output and result.output:
+        remarks.append(_prose("note", f"Its last output:\n{result.output}"))
     traceback = printable_lines(result.traceback) if result.traceback else []
     grids = [table_grid(table) for table in result.tables if table.rows and table.columns]
     if breakdown := result.breakdown:

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memleak.model.results import Report, Result
+from memleak.model.text import without_commands
 from memleak.render.details import details_of
 from memleak.render.grids import Grid, verdict_grids
 from memleak.render.text import INDENT, PART_GAP, Line, Role, detail_lines
@@ -51,7 +52,8 @@ def _screen(stream: TextIO) -> Iterator["_Screen"]:
     screen = _Screen(stream)
     yield screen
     try:
-        stream.write("".join(f"{line.rstrip(' ')}\n" for line in screen.page.getvalue().split("\n")[:-1]))
+        lines = screen.page.getvalue().split("\n")[:-1]
+        stream.write(without_commands("".join(f"{line.rstrip(' ')}\n" for line in lines)))
         stream.flush()
     except BrokenPipeError:
         # The reader of `memleak run | head` has gone, but the report files and the exit code still count.
@@ -120,7 +122,7 @@ class _Screen:
             self.wrapped("", [self.text(caveat, "dim")])
 
     def details(self, result: Result) -> None:
-        details = details_of(result, self.bars, with_metrics=True)
+        details = details_of(result, self.bars, with_metrics=True, with_output=True)
         if not details:
             return
         status = status_of(result)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from memleak import model
 from memleak.model.results import Result
+from memleak.model.text import without_commands
 from memleak.render.details import Details, Fact, Item, details_of, list_metrics
 from memleak.render.grids import Grid
 from memleak.render.wording import caveats, device_of, status_of, title_of
@@ -34,7 +35,7 @@ def describe(result: Result) -> str:
     lines += map(str, circumstance_lines(result))
     for grid in details.grids:
         lines += ["", *(f"{INDENT}{line}".rstrip() for line in _grid_lines(grid))]
-    return "\n".join(lines)
+    return without_commands("\n".join(lines))
 
 
 def detail_lines(details: Details) -> Iterator[Line]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from memleak import workload as workload_hooks
-from memleak.analysis.review import CHECK_SECONDS, Instruction, Reviewer
+from memleak.analysis.review import CHECK_SECONDS, Instruction, Reviewer, has_time_to_diagnose
 from memleak.analysis.verdict import judge
 from memleak.artifacts.saves import SaveWatcher, with_saved_checkpoints
 from memleak.devices import registry
@@ -29,6 +29,7 @@ from memleak.session.failures import failure_of
 from memleak.session.retention import Retention
 
 _NO_SNAPSHOT = "No snapshot was saved: only CUDA's native allocator makes them."
+_SLOW_SECONDS = 0.2  # a census or a breakdown of an ordinary model takes well under this
 
 
 class Session(contextlib.ExitStack):
@@ -59,6 +60,7 @@ class Session(contextlib.ExitStack):
         self._headroom = None if self.plan.is_script else Headroom(self.sampler, folder)
         self._is_in_lockstep = self.plan.rank is not None and not self.plan.is_script
         self._instruction, self._next_check = Instruction(), 0
+        self._slow_work: set[str] = set()
         self.is_closed = False
         self.callback(setattr, self, "is_closed", True)
         self._checked = time.monotonic()
@@ -139,8 +141,18 @@ class Session(contextlib.ExitStack):
         if is_due and not diagnoser.is_busy:  # which fills the heaps itself
             sampler.sample_slowly(skip_native=diagnoser.tracing_grows_heap)
             if diagnoser.is_census_due:
-                sampler.do_own_work(diagnoser.take_census)
+                self._if_affordable("census", lambda: sampler.do_own_work(diagnoser.take_census))
         self._explaining.after_step(step)
+
+    def _if_affordable(self, name: str, work: Callable[[], None]) -> None:
+        """Do work that grows with the number of tensors. Once slow, it counts against a script's budget."""
+        if self.plan.is_script and name in self._slow_work and not has_time_to_diagnose(self.status):
+            return
+        start = time.monotonic()
+        work()
+        if (seconds := time.monotonic() - start) > _SLOW_SECONDS:
+            self._slow_work.add(name)
+            self.status.own_seconds += seconds
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -161,7 +173,7 @@ class Session(contextlib.ExitStack):
         if is_full and status.stop is None:
             self._update_facts()
             if self.plan.is_script and status.taken:  # it may be killed
-                self._explain()
+                self._if_affordable("breakdown", self._explain)
         while True:
             status.seconds, status.is_diagnosing = self._clock.read(status.taken), diagnoser.is_busy
             instruction = self._instruction = self._ask()
@@ -185,11 +197,7 @@ class Session(contextlib.ExitStack):
     def _ask(self) -> Instruction:
         if self._reviewer:
             return self._reviewer.instruct(self.capture.recording())
-        # A script goes on without its supervisor, and tries again later.
-        unanswered = Instruction(
-            None if self.status.stop else self.status.taken + 1, trace=self._instruction.trace
-        )
-        return self.capture.ask(Instruction) or unanswered
+        return self.capture.ask(Instruction)
 
     def _update_facts(self) -> None:
         status, device = self.status, self._device
@@ -232,8 +240,11 @@ class Session(contextlib.ExitStack):
             self._diagnoser.workload = error
         if status.stop is None:
             with self._paused():
-                if stop is Stop.ENDED:  # what follows the last step counts towards the peaks too
-                    status.last_bytes = self.sampler.sample_end()
+                last_bytes = (
+                    self.sampler.sample_end()
+                )  # what follows the last step counts towards the peaks too
+                if stop is Stop.ENDED:
+                    status.last_bytes = last_bytes
                     self._explaining.after_step(self.sampler.step)
                 self._stop_measuring(stop, error)
             self._check_in(is_full=False)

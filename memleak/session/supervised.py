@@ -12,9 +12,7 @@ from memleak.recording.records import Plan, Status
 def open_capture(plan: Plan, folder: Folder) -> Capture:
     """Return the capture of a job's main process. Each rank has a snapshot, and the first the checkpoints."""
     folder.dump_stacks_here()
-    if plan.snapshot and plan.rank is not None:
-        plan = replace(plan, snapshot=plan.snapshot.with_stem(f"{plan.snapshot.stem}-rank{plan.rank}"))
-    plan = replace(plan, checkpoints=None) if plan.rank else plan
+    plan = replace(plan, snapshot=plan.own_snapshot, checkpoints=None if plan.rank else plan.checkpoints)
     return folder.new_capture(plan, Status(with_card(Result(plan.name, UNDECIDED))))
 
 

@@ -16,8 +16,8 @@ def require_unused(root: Path, rank: int | None) -> Path:
     """Return the folder as an absolute path, unless this rank's captures would mix with earlier ones."""
     require_writable(root / MAIN)
     # Under torchrun the other ranks of this very job may be there already.
-    names = (main.parent.name for main in root.glob(f"*/{MAIN}"))
-    if any(rank is None or re.fullmatch(rf"\d+(-rank{rank})?", name) for name in names):
+    ranks = r"\d+" if rank is None else rank
+    if any(re.fullmatch(rf"\d+(-rank{ranks})?", path.name) for path in root.iterdir()):
         raise UsageError(f"{root} has the captures of an earlier run. Remove them, or name another folder.")
     return root.absolute()
 

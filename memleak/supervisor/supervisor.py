@@ -4,28 +4,34 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from memleak.analysis.ranks import Outcome, outcome_of
-from memleak.analysis.review import in_lockstep, log
+from memleak.analysis.ranks import Outcome
+from memleak.analysis.review import in_lockstep
 from memleak.analysis.verdict import judge
 from memleak.devices.host_memory import available_bytes
-from memleak.emulator.launch import lone_rank
+from memleak.emulator.launch import current_emulation, lone_rank
 from memleak.model.environment import describe_environment
+from memleak.model.faults import announce_fault, describe_fault
+from memleak.model.outputs import require_output
 from memleak.model.results import Result
 from memleak.processes.fork_server import STACK_SIGNAL, START_UP_STACK, Task
 from memleak.processes.launcher import Launcher, Signals
-from memleak.recording.capture import DOORBELL
+from memleak.recording.capture import BROKEN_OFF, DOORBELL
 from memleak.recording.folder import Folder, read_stack
 from memleak.recording.records import Cause, Ending, Plan
+from memleak.supervisor.judging import judge_ended
 from memleak.supervisor.start_up import StartUp
 from memleak.supervisor.tree import Tree
+from memleak.undo.folder import Undone
+from memleak.undo.log import UndoLog
 
 _OWN_WORK_SECONDS = 300  # for memleak's start while it gets on, and for a diagnosis, whatever --timeout is
 _GRACE_SECONDS = 5  # for the others to report after a rank has failed, and for a finished script to exit
@@ -36,8 +42,10 @@ _Environments = Sequence[dict[str, str]]
 class Supervisor(contextlib.ExitStack):
     """Runs workloads in isolation, or a script as if memleak were not there."""
 
-    def __init__(self, *, captures: Path | None, stdout: int | None, preload: str = "") -> None:
-        """Captures are kept in `captures`, if it is given. The rest is as for `Launcher`."""
+    def __init__(
+        self, *, captures: Path | None, stdout: int | None, preload: str = "", undo: UndoLog | None = None
+    ) -> None:
+        """Captures are kept in `captures`, and `undo` is settled after each job. See too `Launcher`."""
         super().__init__()
         self.on_progress: Callable[[Plan, int], None] = lambda plan, step: None
         self.on_leak: Callable[[Result, float], None] | None = None  # also given the seconds of a step
@@ -45,11 +53,14 @@ class Supervisor(contextlib.ExitStack):
         self._numbers, self._kept = itertools.count(), itertools.count(1)
         self._launcher: Launcher | None = None
         self._cannot_start = False  # so later jobs need not wait to find that out
-        self._lingering = 0  # scripts that have finished, and whose processes have yet to exit
+        self._undo, self._is_real = undo, not (preload or current_emulation())
+        self._fault: str | None = None  # of its own, in the job that is running
         self._signals = self.enter_context(Signals(DOORBELL))
         self._scratch = Path(tempfile.mkdtemp(prefix="memleak-"))
         self.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         self.callback(self._close_launcher)
+        if undo:
+            undo.leave_alone(self._scratch, *filter(None, [captures]))
 
     @property
     def was_interrupted(self) -> bool:
@@ -62,9 +73,9 @@ class Supervisor(contextlib.ExitStack):
 
     def _close_launcher(self) -> None:
         if launcher := self._launcher:
-            while len(launcher.exits) < self._lingering and not launcher.is_lost:
-                launcher.wait()
-            launcher.close(spares=bool(self._lingering))
+            if self._is_real:
+                launcher.wait_for_tasks()
+            launcher.close()
         self._launcher = None
 
     def run(
@@ -74,43 +85,88 @@ class Supervisor(contextlib.ExitStack):
 
         `ranks` has the environment of each. Unless told to `keep` them, the captures are temporary.
         """
-        root = self._captures if keep and self._captures else self.new_scratch()
-        number, trees, tasks = next(self._kept) if keep else 0, [], []
         if world := lone_rank():  # which stands in for the ranks of a mark or the configuration
             plan, ranks = replace(plan, rank=world.rank), ()
-        for index, environment in enumerate(ranks or [{}]):
-            rank = index if ranks else plan.rank
-            own = replace(plan, rank=rank, environment=describe_environment())
-            folder = Folder(root / (f"{number}" if rank is None else f"{number}-rank{rank}"), os.getpid())
-            trees.append(Tree(folder, own))
-            tasks.append(Task(task.function, (own, folder, *task.arguments), task.environment | environment))
-        if self._launcher and self._launcher.is_lost and not self._cannot_start:
-            self._close_launcher()
-        launcher = self._launcher = self._launcher or Launcher(
-            self._signals, self._scratch, self._preload, plan.settings.seed, stdout=self._stdout
-        )
-        launcher.start(tasks)
-        cause = self._follow(launcher, plan, trees, timeout)
-        exits, now = dict(launcher.exits), time.time()
-        has_finished = cause is Cause.ITSELF and all(tree.main.header.is_finished for tree in trees)
-        if has_finished and not self._preload:  # an isolated job leaves nothing running
-            self._lingering = len(trees)
-        else:
-            launcher.kill({Cause.INTERRUPT: 1, Cause.START_UP: 0}.get(cause, 30))
+        plans = [replace(plan, rank=index) for index in range(len(ranks))] or [plan]
+        for snapshot in filter(None, (own.own_snapshot for own in plans)):
+            require_output(snapshot, "snapshot")
+            if self._undo:
+                self._undo.leave_alone(snapshot)
+        trees, root, cause, self._fault = list[Tree](), None, Cause.ITSELF, None
+        with self._sparing_the_script(trees):
+            root = self._captures if keep and self._captures else self.new_scratch()
+            number, versions = next(self._kept) if keep else 0, describe_environment()
+            plans = [replace(own, environment=versions) for own in plans]
+            names = (f"{number}" if own.rank is None else f"{number}-rank{own.rank}" for own in plans)
+            trees += [
+                Tree(Folder(root / name, os.getpid()), own) for name, own in zip(names, plans, strict=True)
+            ]
+        folders: Sequence[Folder | None] = [tree.folder for tree in trees] or [None for _ in plans]
+        tasks = [
+            Task(task.function, (own, folder, *task.arguments), task.environment | environment)
+            for own, folder, environment in zip(plans, folders, ranks or [{}], strict=True)
+        ]
+        if self._undo:
+            self._undo.begin_job()
+        launcher = self._start(tasks, plan.settings.seed)
+        try:
+            with self._sparing_the_script(trees):
+                cause = self._follow(launcher, plan, trees, timeout) if trees else cause
+            if self._fault or (cause is Cause.ITSELF and not (self._is_real or self._preload)):
+                launcher.wait_for_tasks()  # an emulated script may yet save, from a thread or as it exits
+        finally:
+            undone = self._end(launcher, cause)
         outcomes = []
-        for index, tree in enumerate(trees):
-            code, ended_at = exits.get(index, (0, now))
-            output, stack = launcher.output.decode(errors="replace"), tree.folder.last_stack()
-            if cause is Cause.START_UP:
-                stack = read_stack(self._scratch / START_UP_STACK)
-            ending = Ending(Cause.ITSELF if index in exits else cause, ended_at, code, stack, output)
-            with tree.lock:
-                tree.folder.write_ending(ending)
-            log(tree.main.recording, f"the process was ended by: {ending.cause.value}")
-            outcomes.append(outcome_of(*tree.folder.read_captures(), ending))
-        if root != self._captures:
+        for index, (own, tree) in enumerate(itertools.zip_longest(plans, trees)):
+            outcome = judge_ended(own, tree, self._ending(launcher, index, cause))
+            outcomes.append(replace(outcome, result=undone.label(outcome.result)))
+        if root and root != self._captures:
             shutil.rmtree(root, ignore_errors=True)
         return outcomes
+
+    def run_unmeasured(self, task: Task) -> tuple[int, Undone]:
+        """Run a task to its end, and return its exit code, which is negative for a signal."""
+        launcher = self._start([task], 0)
+        launcher.wait_for_tasks()
+        code, _ = launcher.exits.get(0, (-signal.SIGKILL, 0))
+        return code, self._end(launcher, Cause.ITSELF)
+
+    def _start(self, tasks: list[Task], seed: int) -> Launcher:
+        if self._launcher and self._launcher.is_lost and not self._cannot_start:
+            self._close_launcher()
+        self._launcher = self._launcher or Launcher(
+            self._signals, self._scratch, self._preload, seed, self._stdout, is_real=self._is_real
+        )
+        self._launcher.start(tasks)
+        return self._launcher
+
+    @contextlib.contextmanager
+    def _sparing_the_script(self, trees: list[Tree]) -> Iterator[None]:
+        """Let a fault end the measuring alone. An isolated job has no other purpose, so it ends too."""
+        try:
+            yield
+        except Exception as error:
+            if self._preload:
+                raise
+            self._fault = describe_fault(error)
+            announce_fault(self._fault)
+            for tree in trees:
+                tree.lock.close()  # which tells its processes
+
+    def _end(self, launcher: Launcher, cause: Cause) -> Undone:
+        """Kill what is left of a job, unless it is real and ended by itself. Then settle its files."""
+        has_exited = cause is Cause.ITSELF and all(code >= 0 for code, _ in launcher.exits.values())
+        if not (self._is_real and has_exited):
+            exits = dict(launcher.exits)
+            launcher.kill({Cause.INTERRUPT: 1, Cause.START_UP: 0}.get(cause, 30))
+            launcher.exits = exits
+        return self._undo.settle() if self._undo else Undone()
+
+    def _ending(self, launcher: Launcher, index: int, cause: Cause) -> Ending:
+        code, ended_at = launcher.exits.get(index, (0, time.time()))
+        stack = read_stack(self._scratch / START_UP_STACK) if cause is Cause.START_UP else []
+        cause = Cause.ITSELF if index in launcher.exits else cause
+        return Ending(cause, ended_at, code, stack, launcher.output.decode(errors="replace"), self._fault)
 
     def _follow(self, launcher: Launcher, plan: Plan, trees: list[Tree], timeout: float | None) -> Cause:
         """Answer the job's questions until it is over, and return what is to end it."""
@@ -129,19 +185,30 @@ class Supervisor(contextlib.ExitStack):
             earlier, beats = beats, [header.beat for header in headers]
             idle = idle + waited if beats == earlier else 0
             is_paused = any(header.is_paused for header in headers)
+            has_broken_off = any(tree.main.header.is_paused == BROKEN_OFF for tree in trees)
             has_exited = len(launcher.exits) == len(trees)
             if all(ended) and (not plan.is_script or has_exited or idle > _GRACE_SECONDS):
                 return Cause.ITSELF
-            if launcher.is_lost:
+            if launcher.is_lost and not (self._is_real and launcher.running):
                 return Cause.LOST
+            if has_broken_off and self._preload:
+                return Cause.SUPERVISOR
             pids = {tree.main.header.pid for tree in trees} - {os.getpid()}
-            if not pids and start_up.hangs(waited):
+            if not pids and (self._preload or not launcher.running) and start_up.hangs(waited):
                 _ask_for_stacks([launcher.pid])
                 self._cannot_start = True
-            elif pids and timeout and idle > (max(timeout, _OWN_WORK_SECONDS) if is_paused else timeout):
+            elif (
+                pids
+                and timeout
+                and not has_broken_off
+                and idle > (max(timeout, _OWN_WORK_SECONDS) if is_paused else timeout)
+            ):
                 _ask_for_stacks(pids)
                 return Cause.TIMEOUT
-            if not is_paused and any(_dooms_the_rest(tree) for tree in itertools.compress(trees, ended)):
+            codes = {index: code for index, (code, _) in launcher.exits.items()}
+            if not is_paused and any(
+                _dooms_the_rest(one, codes.get(i)) for i, one in enumerate(trees) if ended[i]
+            ):
                 since_failure += waited
             if since_failure > _GRACE_SECONDS and not all(ended):
                 return Cause.SUPERVISOR
@@ -167,12 +234,12 @@ class Supervisor(contextlib.ExitStack):
                 on_leak(result, sure[0].status.seconds / sure[0].status.taken)
 
 
-def _dooms_the_rest(tree: Tree) -> bool:
+def _dooms_the_rest(tree: Tree, exit_code: int | None) -> bool:
     """Say whether the other ranks may be waiting for one that has ended. A script's may go on alone."""
     main = tree.main
     if main.header.is_finished and not main.recording.header.is_finished:
         main.read()
-    has_succeeded = main.header.is_finished and not main.recording.status.failure
+    has_succeeded = exit_code == 0 if not main.header.is_finished else not main.recording.status.failure
     return not (main.recording.plan.is_script and has_succeeded)
 
 

@@ -1,5 +1,6 @@
 """Follows the captures of one rank: its main process and all that descend from it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,7 @@ from memleak.analysis.review import Instruction, Reviewer
 from memleak.analysis.trend import LEAST_STEPS
 from memleak.emulator.labels import with_card
 from memleak.model.results import UNDECIDED, Result
-from memleak.recording.capture import Recording, answer, read_capture, read_header
+from memleak.recording.capture import Recording, answer, fits_as_answer, read_capture, read_header
 from memleak.recording.folder import MAIN, Folder
 from memleak.recording.records import Plan, Status
 from memleak.supervisor.outside import OutsideSampler
@@ -36,6 +37,10 @@ class Followed:
         return self.recording
 
     def tell(self, instruction: Instruction) -> None:
+        while instruction.diagnose and not fits_as_answer(instruction):  # the rest come up again
+            instruction = replace(
+                instruction, diagnose=instruction.diagnose[: len(instruction.diagnose) // 2]
+            )
         answer(self.path, self.header.question, instruction)
         self.has_diagnosed |= bool(instruction.diagnose)
 
@@ -47,7 +52,8 @@ class Tree:
         folder.path.mkdir(parents=True)
         self.folder, self.lock = folder, folder.lock()
         # It stands in until the process makes its own, so that there is one however early that dies.
-        folder.new_capture(plan, Status(with_card(Result(plan.name, UNDECIDED)))).pause(True)
+        status = Status(with_card(Result(plan.name, UNDECIDED)), fault="its process could not open a capture")
+        folder.new_capture(plan, status).pause(True)
         self.main = Followed(folder.path / MAIN)
         self.answered: list[Followed] = []  # in the last poll
         self._children: dict[Path, Followed] = {}

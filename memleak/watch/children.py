@@ -18,8 +18,9 @@ import wrapt
 
 from memleak.model.results import UNDECIDED, Result
 from memleak.model.stacks import claim_as_user_code, claimed_files
-from memleak.probes.collector import Collector
+from memleak.probes.collector import Collector, reveal_frozen_objects
 from memleak.processes.launcher import IMPORT_MEMLEAK
+from memleak.recording.capture import is_supervised
 from memleak.recording.folder import Folder
 from memleak.recording.records import Child, Plan, Status
 from memleak.watch.kinds import Priority, StepKind
@@ -43,6 +44,7 @@ _watchers: list[Watcher] = []  # that of this process, if it is a child
 
 def follow_children(plan: Plan, folder: Folder) -> None:
     """Call once in a measured process. What it forks follows its own children in turn."""
+    reveal_frozen_objects()
     settings = replace(plan.settings, steps=None, device="auto")
     plan = Plan(plan.name, settings, plan.subject, is_script=True, rank=plan.rank)
     os.register_at_fork(after_in_child=lambda: _after_fork(plan, folder))
@@ -99,9 +101,11 @@ def _watch_child(plan: Plan, folder: Folder) -> None:
 
     watcher = Watcher(open_session, None, None)
     _watchers[:] = [watcher]
+    if is_supervised(folder.path) is False:  # measuring has ended
+        watcher.fault = "nobody supervises it"
     inherited.callback(watcher.stop, 0)
     _mark_steps()
-    wrapt.register_post_import_hook(lambda _: watcher.attach(), "torch")
+    wrapt.register_post_import_hook(watcher.guarded()(lambda _: watcher.attach()), "torch")
 
 
 @functools.cache

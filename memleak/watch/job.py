@@ -1,7 +1,9 @@
 """The task of a watched script's process."""
 
+import ast
 import functools
 import os
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from memleak.model.errors import UsageError
+from memleak.model.faults import announce_fault, describe_fault
 from memleak.model.results import UNDECIDED, Result
 from memleak.recording.capture import Capture
 from memleak.recording.folder import Folder
@@ -19,32 +22,32 @@ from memleak.session.supervised import open_capture, refuse
 from memleak.watch import step_on
 from memleak.watch.children import follow_children, inherited
 from memleak.watch.evaluation import Evaluations
-from memleak.watch.script import locate
+from memleak.watch.script import Script, end_with, locate
 from memleak.watch.watcher import StopScript, Watcher
 
 if TYPE_CHECKING:
     from memleak.session.session import Session
 
 
-def run_script(plan: Plan, folder: Folder, arguments: Sequence[str], is_module: bool) -> None:
-    """Run the script to its end, however that comes, and complete its capture. Python then exits as usual."""
-    capture, pid = open_capture(plan, folder), os.getpid()
+def run_script(plan: Plan, folder: Folder | None, arguments: Sequence[str], is_module: bool) -> None:
+    """Run the script to its end, however that comes, and complete its capture. Python then exits as usual.
+
+    Without a `folder`, it runs unmeasured.
+    """
+    capture, pid = None, os.getpid()
+    try:
+        capture = open_capture(plan, folder) if folder else None
+    except Exception as fault:
+        announce_fault(describe_fault(fault))
     try:
         script = locate(plan.name, arguments, is_module=is_module)
         tree = script.parse()
-        class_name = step_on.instrument(plan.step_on, tree, script.file) if plan.step_on else None
-        watcher = Watcher(lambda: _open_session(capture), plan.step_on, class_name)
-        if plan.settings.device not in ("auto", "cpu"):
-            watcher.start()
+        watcher = _watch(capture, folder, script, tree) if capture and folder else None
     except UsageError as problem:
+        if capture is None:
+            sys.exit(f"memleak: {problem}")
         refuse(capture, str(problem))
         return
-    watcher.evaluations = Evaluations(functools.partial(_open_evaluation, watcher, folder))
-    inherited.callback(watcher.evaluations.close)
-    inherited.callback(watcher.stop, 0)
-    follow_children(plan, folder)
-    # No sooner, so that the script can set its environment before torch reads it.
-    wrapt.register_post_import_hook(lambda _: watcher.is_attached or watcher.start(), "torch")
     error: BaseException | None = None
     try:
         script.run(tree)
@@ -52,9 +55,32 @@ def run_script(plan: Plan, folder: Folder, arguments: Sequence[str], is_module: 
         if os.getpid() != pid:
             raise
         error = raised
-    if os.getpid() == pid:  # and not a child that the script forked
-        watcher.stop(60)
+    if capture and watcher and os.getpid() == pid:  # and not a child that the script forked
         _finish(capture, watcher, error)
+    if error is not None and not isinstance(error, StopScript):
+        end_with(error)
+
+
+def _watch(capture: Capture, folder: Folder, script: Script, tree: ast.Module) -> Watcher:
+    plan = capture.plan
+    class_name = step_on.instrument(plan.step_on, tree, script.file) if plan.step_on else None
+    watcher = Watcher(lambda: _open_session(capture), plan.step_on, class_name)
+    watcher.capture = capture
+    watcher.evaluations = Evaluations(functools.partial(_open_evaluation, watcher, folder))
+    inherited.callback(watcher.evaluations.close)
+    inherited.callback(watcher.stop, 0)
+    try:
+        follow_children(plan, folder)
+        if plan.settings.device not in ("auto", "cpu"):
+            watcher.start()
+    except UsageError:
+        raise
+    except Exception as fault:
+        watcher.give_up(fault)
+    # No sooner, so that the script can set its environment before torch reads it.
+    start = watcher.guarded()(lambda _: watcher.is_attached or watcher.fault or watcher.start())
+    wrapt.register_post_import_hook(start, "torch")
+    return watcher
 
 
 def _open_session(capture: Capture) -> "Session":
@@ -83,12 +109,15 @@ def _finish(capture: Capture, watcher: Watcher, error: BaseException | None) -> 
     stop = Stop.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Stop.FAILED
     if error is None or isinstance(error, StopScript) or (isinstance(error, SystemExit) and not error.code):
         stop = Stop.ENDED
-    if watcher.session and not watcher.problem:
-        if watcher.evaluations:
-            watcher.evaluations.finish(stop, error)
-        watcher.session.finish(stop, error)
-    elif error and stop is Stop.FAILED:
-        capture.status.failure = failure_of(error)
-    capture.status.doubts += filter(None, [watcher.problem])
-    inherited.close()
-    capture.finish()
+    with watcher.guarded():
+        watcher.stop(60)
+        if error and stop is Stop.FAILED:
+            capture.status.failure = failure_of(error)
+        if watcher.session and not watcher.fault:
+            if watcher.evaluations:
+                watcher.evaluations.finish(stop, error)
+            watcher.session.finish(stop, error)
+    with watcher.guarded():
+        inherited.close()
+    with watcher.guarded():
+        capture.finish()

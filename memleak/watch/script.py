@@ -6,15 +6,17 @@ import importlib.util
 import os
 import re
 import shlex
+import signal
 import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
+from typing import NoReturn
 
 from memleak.model.errors import UsageError, suggest
-from memleak.model.stacks import claim_as_user_code
+from memleak.model.stacks import claim_as_user_code, is_harness_file
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,18 @@ class Script:
         vars(main).update(__cached__=None, __builtins__=builtins)
         sys.argv[:] = self.argv
         exec(compile(tree, self.file, "exec", dont_inherit=True), vars(main))
+
+
+def end_with(error: BaseException) -> NoReturn:
+    """Do what Python does with an exception that leaves the main module. Its hook may well save the model."""
+    if isinstance(error, SystemExit):
+        raise error
+    entry = error.__traceback__
+    while entry and is_harness_file(entry.tb_frame.f_code.co_filename):
+        entry = entry.tb_next
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(entry), entry
+    sys.excepthook(type(error), error, entry)
+    sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
 
 
 def refuse_notebook(file: str) -> None:

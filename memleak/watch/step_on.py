@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from memleak.model.errors import UsageError, suggest
+from memleak.workload import is_being_compiled
 
 _Definition = ast.FunctionDef | ast.ClassDef
 on_return: list[Callable[[], None]] = []
@@ -20,6 +21,8 @@ def counted(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal depth
+        if is_being_compiled():
+            return function(*args, **kwargs)
         depth += 1
         try:
             value = function(*args, **kwargs)

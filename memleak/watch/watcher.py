@@ -1,18 +1,21 @@
 """Turns the calls that mark a program's steps into those of a session. Only `attach` imports torch."""
 
-import sys
+import contextlib
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from memleak import workload as workload_hooks
+from memleak.model.faults import announce_fault, describe_fault
+from memleak.model.stacks import is_from_signal_handler
+from memleak.recording.capture import Capture, Unanswered
 from memleak.watch import step_on
 from memleak.watch.evaluation import Evaluations
 from memleak.watch.kinds import Priority, StepKind
 
 if TYPE_CHECKING:
     from memleak.session.session import Session
-    from memleak.watch.steps import ClassCalls, StepFinder
+    from memleak.watch.calls import Calls
 
 
 class StopScript(BaseException):
@@ -26,11 +29,13 @@ class Watcher:
         """`chosen` is what `--step-on` names. `class_name` is set if that can only be a module's class."""
         self.session: Session | None = None
         self.evaluations: Evaluations | None = None
-        self.problem: str | None = None
+        self.fault: str | None = None  # of memleak's own, which has ended the measuring
+        self.capture: Capture | None = None  # is told of that
+        self._set_compiler: Callable[[Any], Any] = lambda callback: None
         self.is_attached = False
         self._open_session, self._chosen, self._class_name = opener, chosen, class_name
         self._kind: StepKind | None = None
-        self._hooks: ClassCalls | StepFinder | None = None
+        self._hooks: Calls | None = None
         self._lock = threading.Lock()  # held for good once it stops counting
         self._wants_steps = True
         step_on.on_return[:] = [self._count_chosen]
@@ -41,11 +46,13 @@ class Watcher:
         self.count(StepKind(Priority.CHOSEN, f"calls of {self._chosen}"))
 
     def attach(self) -> None:
-        """Put the hooks on torch."""
+        """Begin to follow torch's calls."""
         if not self.is_attached:
             self.is_attached = True
+            from memleak.watch.calls import set_eval_frame
             from memleak.watch.steps import ClassCalls, StepFinder
 
+            self._set_compiler = set_eval_frame
             if self._class_name:
                 self._hooks = ClassCalls(self._class_name, self._count_chosen)
             elif not self._chosen:
@@ -56,8 +63,32 @@ class Watcher:
         self.attach()
         if self.session is None:
             self.session = self._open_session()
+            self.capture = self.session.capture
             self.session.begin(None)
         return self.session
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Run memleak's own work, whose faults the program must not see."""
+        try:
+            yield
+        except Exception as error:
+            self.give_up(error)
+
+    def give_up(self, error: Exception) -> None:
+        """End the measuring, and leave the program to run on."""
+        if is_from_signal_handler(error):
+            raise error
+        # A supervisor that has stopped answering has said so itself.
+        is_said = self.fault or (isinstance(error, Unanswered) and not error.is_supervised)
+        self.fault = self.fault or describe_fault(error)
+        for close in (self.unhook, *(one.close for one in (self.evaluations, self.session) if one)):
+            with contextlib.suppress(Exception):
+                close()
+        if self.capture:
+            self.capture.break_off(self.fault)
+        if not is_said:
+            announce_fault(self.fault)
 
     def unhook(self) -> None:
         if self._hooks:
@@ -72,8 +103,9 @@ class Watcher:
     def count(self, kind: StepKind) -> None:
         is_outranked = self._kind and kind.priority < self._kind.priority
         is_evaluating = self.evaluations and self._kind and self._kind.priority is Priority.OPTIMIZER
-        if (is_outranked and not is_evaluating) or self.problem or not self._lock.acquire(blocking=False):
+        if (is_outranked and not is_evaluating) or self.fault or not self._lock.acquire(blocking=False):
             return
+        compiler = self._set_compiler(None)  # the caller may be a compiled function
         try:
             session = self.session or self.start()
             if self.evaluations and is_outranked:
@@ -84,12 +116,11 @@ class Watcher:
             if kind != self._kind:
                 self._change_kind(session, kind)
             self._wants_steps = self._wants_steps and session.step_done()
-        except OSError as error:
-            if error.errno is None:  # from one of the program's signal handlers
-                raise
-            print(f"memleak: measuring stops here, and the job goes on: {error}", file=sys.stderr)
-            self.problem = f"Measuring broke off: {error}."
+        except Exception as error:
+            self.give_up(error)
+            return
         finally:
+            self._set_compiler(compiler)
             self._lock.release()
         if not self._wants_steps:
             from memleak.watch.steps import has_optimizer

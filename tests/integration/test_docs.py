@@ -15,7 +15,7 @@ import memleak
 from memleak.model.results import Finding, Result
 from memleak.settings import Settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "CUDA_VISIBLE_DEVICES": "",
@@ -50,7 +50,9 @@ def run_console(text, folder):
 
 def pages_with_examples():
     marks = {name: [pytest.mark.slow] for name in ("tutorial.md", "peaks.md", "staying.md", "watch.md")}
-    marks |= {name: [needs_emulator, pytest.mark.slow] for name in ("README.md", "fit.md", "ranks.md")}
+    marks |= {
+        name: [needs_emulator, pytest.mark.slow] for name in ("README.md", "fit.md", "ranks.md", "files.md")
+    }
     marks["emulator.md"] = [needs_emulator]
     pages = (page for page in PAGES if "```console" in page.read_text())
     return [pytest.param(page, id=page.name, marks=marks.get(page.name, [])) for page in pages]

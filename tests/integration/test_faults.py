@@ -18,8 +18,13 @@ def surroundings(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(surroundings):
-    return measured("run", "faults.py", cwd=WORKLOADS, env=surroundings).by_function
+def done(surroundings):
+    return measured("run", "faults.py", cwd=WORKLOADS, env=surroundings)
+
+
+@pytest.fixture(scope="module")
+def results(done):
+    return done.by_function
 
 
 @pytest.mark.parametrize(
@@ -41,8 +46,8 @@ def test_a_workload_that_dies_is_an_error_with_its_samples(results, function, ca
         assert frame in result["traceback"] and "memleak/runner" not in result["traceback"]
 
 
-def test_an_error_comes_with_the_last_output(results):
-    assert "the last words" in results["raises"]["notes"][-1]
+def test_an_error_comes_with_the_last_output_in_the_terminal_alone(done, results):
+    assert "the last words" in done.err and "the last words" not in str(results["raises"]["notes"])
     assert "KeyError: 'no such layer' (during set-up" in results["raises_in_set_up"]["reason"]
 
 

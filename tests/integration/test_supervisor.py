@@ -100,13 +100,14 @@ def test_the_timeout_fires_in_a_deadlock(tmp_path):
 
 
 def test_captures_are_judged_while_the_job_runs_and_after_kill_9_of_memleak(tmp_path):
-    with trained(tmp_path, "child", flags=["--capture", "kept"]) as job:
+    with trained(tmp_path, flags=["--capture", "kept"]) as job:
         during = memleak("report", "--json", "-", tmp_path / "kept")
         job.kill()
+        os.kill(job.script, signal.SIGKILL)
     after = memleak("report", "--json", "-", tmp_path / "kept")
     assert (during.code, after.code) == (1, 1)
     assert any("still running" in note for note in during.result["notes"])
-    assert "killed with the process that supervised it" in after.result["reason"]
+    assert "lost its supervisor, which was killed" in after.result["reason"]
     assert_is_the_leak(during.result)
     assert_is_the_leak(after.result)
 

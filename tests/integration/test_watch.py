@@ -126,7 +126,7 @@ def test_an_ordinary_mistake_in_the_command_gets_its_cure(tmp_path, command, arg
     script = "import argparse, torch; argparse.ArgumentParser().parse_args(); torch.ones(1).cuda()"
     write(tmp_path / "gpu.py", script)
     done = measured(command, "gpu.py", *arguments, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
-    notes = [note for note in done.result["notes"] if "last output" not in note]
+    notes = done.result["notes"]
     assert done.code == 3 and advice in notes[0] and len(notes) == 1 + (command == "run")
 
 

@@ -18,7 +18,8 @@ from memleak.artifacts.checkpoint.staging import give_name, open_unnamed, staged
 from memleak.artifacts.checkpoint.streams import CHUNK_BYTES, Window
 from memleak.artifacts.checkpoint.verification import verify
 from memleak.model.errors import UsageError
-from memleak.model.files import replacing, require_writable
+from memleak.model.files import replacing
+from memleak.model.outputs import mark_compacted, require_output
 from memleak.model.results import Result
 from memleak.model.units import format_bytes
 from memleak.settings import Settings
@@ -31,6 +32,8 @@ _STUBBORN_HINT = (
 
 def compact_path(source: Path, target: Path, settings: Settings) -> list[Result]:
     """Write `source` again as `target`, and return the results of inspecting what was written."""
+    if source.is_file():
+        _require_new_file(source, target)
     contents = [checkpoint.read() for checkpoint in checkpoints_at(source)]
     size = sum(each.file_bytes for each in contents)
     if not source.is_dir() and contents[0].format.startswith(("sharded", "torch.distributed")):
@@ -41,8 +44,8 @@ def compact_path(source: Path, target: Path, settings: Settings) -> list[Result]
         if source.is_dir():
             _compact_folder(source, target, files)
         else:
-            _require_new_file(source, target)
             _compact_file(source, target)
+            mark_compacted(target)
     results = inspect_each(checkpoints_at(target), settings)
     written = sum(result.metrics.get("file_bytes", 0) for result in results)
     summary = f"Compacted {source} from {format_bytes(size)} to {format_bytes(written)}, and verified it."
@@ -64,7 +67,7 @@ def _writing(target: Path) -> Iterator[None]:
 def _require_new_file(source: Path, target: Path) -> None:
     if target.exists() and target.samefile(source):
         raise UsageError(f"{target} is the same file as {source}. The input is never changed: name another.")
-    require_writable(target)
+    require_output(target, "compact")
     if target.exists() and not target.is_file():
         raise UsageError(f"Cannot write {target}: only a regular file can be verified.")
 

@@ -15,6 +15,7 @@ from memleak.artifacts.checkpoint.contents import Contents, SavedTensor, Storage
 from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.streams import Window
 from memleak.artifacts.checkpoint.tensors import are_counts
+from memleak.model.text import shown_key
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
@@ -73,7 +74,7 @@ def read_safetensors(window: Window) -> Contents:
 
 
 def _storage(name: str, entry: Any, window: Window, data_start: int) -> Storage:
-    key = excerpt(name)
+    key = excerpt(shown_key(name))
     fields: Any = entry if type(entry) is dict else {}
     code, shape, offsets = (fields.get(field) for field in ("dtype", "shape", "data_offsets"))
     is_sound = type(code) is str and are_counts(shape) and are_counts(offsets)

@@ -8,6 +8,7 @@ from memleak.artifacts.checkpoint import limits
 from memleak.artifacts.checkpoint.contents import ROOT_KEY, Array, Contents, SavedTensor, Storage, View
 from memleak.artifacts.checkpoint.limits import Unreadable, excerpt
 from memleak.artifacts.checkpoint.unpickler import Call, Global, Located, Persistent, Pickle, Skipped
+from memleak.model.text import shown_key
 
 _STORAGE_TYPES = {
     "Untyped": "uint8",
@@ -68,7 +69,7 @@ def _below(key: str, name: Any) -> str:
         name = str(name) if is_count(name) or type(name) in (float, bytes, bool) else "(key)"
     elif name in _UNNAMED_KEYS:
         return key
-    return excerpt(f"{key}.{name}" if key else name)
+    return excerpt(f"{key}.{shown_key(name)}" if key else shown_key(name))
 
 
 def _entries(mapping: dict[Any, Any], key: str) -> Iterator[tuple[Any, str]]:

@@ -181,7 +181,7 @@ def compact_in_child(source, preamble):
 
 
 def test_full_disk_leaves_the_input_and_an_older_output(source):
-    source.with_name("out.pt").write_bytes(b"older")
+    assert compact_in_child(source, "").returncode == 0
     before = files_in(source.parent)
     child = compact_in_child(
         source, "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"

@@ -2,7 +2,7 @@ import pytest
 from captures import capture_of
 
 from memleak.model.errors import UsageError
-from memleak.recording.capture import read_capture
+from memleak.recording.capture import answer, read_capture
 
 
 @pytest.fixture
@@ -43,3 +43,11 @@ def test_a_damaged_file_is_refused_with_the_cause(capture, tmp_path, damage, cau
     (other := tmp_path / "b.capture").write_bytes(damage(capture.path.read_bytes()))
     with pytest.raises(UsageError, match=cause):
         read_capture(other)
+
+
+def test_an_answer_too_large_for_its_slot_never_reaches_the_samples(capture):
+    capture.publish()
+    before = capture.path.read_bytes()
+    with pytest.raises(ValueError, match="would overwrite"):
+        answer(capture.path, 1, ["x" * 40_000])
+    assert capture.path.read_bytes() == before
