@@ -1,0 +1,46 @@
+"""What protecting a program's files costs it."""
+
+import shutil
+import sys
+from statistics import median
+
+import pytest
+import torch
+from commands import MEMLEAK, Command, report, run_in_slices
+
+FILES = 10_000
+SCRIPT = f"""
+import os, sys, torch
+os.chdir(sys.argv[1])
+torch.ones(2**25, device="cuda")  # too large to compute, so the run is undone
+for number in range({FILES}):
+    with open(f"data/{{number}}", sys.argv[2]) as file:
+        file.read() if file.readable() else file.write("a sample")
+torch.save(torch.ones(2**28), "last.pt")
+"""
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="the emulator needs a CUDA build of torch")
+def test_the_undo_log_against_writing_through(benchmark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags, ratios, times = {"logged": [], "unlogged": ["--write-files"]}, [], []
+    for name in flags:
+        (tmp_path / name / "data").mkdir(parents=True)
+        torch.save(torch.ones(2**28), tmp_path / name / "last.pt")
+        for number in range(FILES):
+            (tmp_path / name / "data" / str(number)).write_text("a sample")
+    python = [sys.executable, "-c", SCRIPT]
+    commands = [
+        Command(MEMLEAK, "emulate", "--gpu", "t4", *flags[name], *python, name, "r") for name in flags
+    ]
+
+    def both():
+        logged, unlogged = run_in_slices(*commands)
+        (set_aside,) = tmp_path.glob(".memleak-*")
+        shutil.rmtree(set_aside)
+        ratios.append(logged / unlogged)
+        times.append(unlogged)
+
+    benchmark.pedantic(both, rounds=9, warmup_rounds=1)
+    report(benchmark, ratio=round(median(ratios), 3), reference_seconds=round(median(times), 2))
+    assert median(ratios) <= 1.02
