@@ -40,9 +40,7 @@ class Outputs:
         from memleak.model.environment import describe_environment
         from memleak.render import write_reports
         from memleak.render.terminal import show
-        from memleak.undo.library import leave_outer_log
 
-        leave_outer_log()
         report = Report(describe_environment() if environment is None else environment, list(results))
         try:
             with contextlib.suppress(OSError):  # the terminal has hung up

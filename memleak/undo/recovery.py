@@ -17,6 +17,12 @@ def home_for_read_only(project: Path) -> Path:
 
 def recover() -> Iterator[str]:
     """Put back the files of such commands in the working folder, and yield what there is to say."""
+    if (
+        "MEMLEAK_UNDO_LOG" in os.environ
+    ):  # under `memleak emulate`, which must not take back memleak's own work
+        from memleak.undo.library import log_this_process
+
+        log_this_process(None)
     with contextlib.suppress(FileNotFoundError):  # the working folder was deleted
         project = Path.cwd().resolve()
         logs = [log for home in (project, home_for_read_only(project)) for log in home.glob(f"{PREFIX}*/log")]

@@ -155,6 +155,17 @@ def test_pytest_takes_back_the_tests_files_and_keeps_its_reports(project, comman
     assert "test_trains" in (project / "junit.xml").read_text()
 
 
+@needs_emulator
+@slow
+def test_the_report_of_a_command_under_emulate_stands(project):
+    inexact = "import torch; torch.ones(2**25, device='cuda'); torch.save(1, 'a.pt')"
+    inner = f'{sys.executable} -c "{inexact}" && {sys.executable} -m memleak inspect --json out.json a.pt'
+    (project / "out.json").touch()
+    assert memleak("emulate", *GPU, "sh", "-c", inner, cwd=project).code == 0
+    (folder,) = project.glob(".memleak-*")
+    assert set_aside(project, folder) == {"a.pt"} and "a.pt" in (project / "out.json").read_text()
+
+
 UPLOADS = """
 import huggingface_hub as hub
 from huggingface_hub import upload_folder
