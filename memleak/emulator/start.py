@@ -7,7 +7,6 @@ import wrapt
 from memleak.emulator import absent_peers, absent_weights, bitsandbytes_kernels, deepspeed_kernels
 from memleak.emulator.launch import lone_rank
 from memleak.emulator.shutdown import wait_for_backward_threads
-from memleak.emulator.uploads import guard_uploads
 
 
 def adapt_libraries() -> str:
@@ -16,7 +15,6 @@ def adapt_libraries() -> str:
     wrapt.register_post_import_hook(bitsandbytes_kernels.adapt_operators, "bitsandbytes.backends.cuda.ops")
     wrapt.register_post_import_hook(deepspeed_kernels.adapt, "deepspeed.ops.adam.fused_adam")
     wrapt.register_post_import_hook(absent_weights.adapt, "safetensors")
-    guard_uploads()
     if lone_rank():
         wrapt.register_post_import_hook(absent_peers.adapt, "torch.distributed.distributed_c10d")
     atexit.register(wait_for_backward_threads)

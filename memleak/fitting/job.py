@@ -10,7 +10,6 @@ from typing import Any
 
 import wrapt
 
-from memleak.emulator.uploads import guard_uploads
 from memleak.processes.fork_server import Task
 from memleak.recording.folder import Folder
 from memleak.recording.records import Plan
@@ -65,7 +64,6 @@ def work(plan: Plan, folder: Folder, task: Task, states: Path, headroom: int) ->
             torch.cuda._lazy_call(lambda: _follow_card(plan, states, headroom))
 
     wrapt.register_post_import_hook(on_import, "torch")
-    guard_uploads()
     pkgutil.resolve_name(task.function)(plan, folder, *task.arguments)
 
 

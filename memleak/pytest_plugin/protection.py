@@ -16,6 +16,7 @@ from memleak.undo.folder import Undone
 from memleak.undo.library import log_this_process
 from memleak.undo.log import UndoLog
 from memleak.undo.recovery import recover
+from memleak.undo.uploads import guard_uploads
 
 
 class Protection:
@@ -25,6 +26,7 @@ class Protection:
         self.undone = Undone(notes=list(recover()))
         self._undo, self._pid = UndoLog(_temporary_folders(config)), os.getpid()
         log_this_process(self._undo.path)
+        guard_uploads()  # another plugin may have imported the library already
         atexit.register(self._close)  # before the tests' own, so that it runs after them
 
     def _settle(self, *, only_weights: bool) -> Undone:

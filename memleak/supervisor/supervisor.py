@@ -60,7 +60,7 @@ class Supervisor(contextlib.ExitStack):
         self.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         self.callback(self._close_launcher)
         if undo:
-            undo.leave_alone(self._scratch, *filter(None, [captures]))
+            undo.leave_alone(self._scratch)
 
     @property
     def was_interrupted(self) -> bool:
@@ -107,6 +107,7 @@ class Supervisor(contextlib.ExitStack):
             for own, folder, environment in zip(plans, folders, ranks or [{}], strict=True)
         ]
         if self._undo:
+            self._undo.leave_alone(*(tree.folder.path for tree in trees if root == self._captures))
             self._undo.begin_job()
         launcher = self._start(tasks, plan.settings.seed)
         try:

@@ -14,7 +14,7 @@ struct Replacement {
   const char* name;
   uintptr_t ours;
   void* theirs;
-} replacements[96];
+} replacements[128];
 Replacement* replacements_end = replacements;
 
 Replacement* replacement_of(const char* name) {
@@ -35,7 +35,8 @@ struct Object {
 
   const Elf64_Phdr* segment(uint32_t type, const void* holding = nullptr) const {
     for (const Elf64_Phdr* one = info.dlpi_phdr; one != info.dlpi_phdr + info.dlpi_phnum; ++one)
-      if (one->p_type == type && (!holding || uintptr_t(holding) - info.dlpi_addr - one->p_vaddr < one->p_memsz)) return one;
+      if (one->p_type == type && (!holding || uintptr_t(holding) - info.dlpi_addr - one->p_vaddr < one->p_memsz))
+        return one;
     return nullptr;
   }
   uintptr_t value(int64_t tag) const {
@@ -59,7 +60,8 @@ struct Object {
     uint32_t *buckets = hash + 4 + 2 * hash[2], *chain = buckets + hash[0] - hash[1];
     for (uint32_t* bucket = buckets; bucket != buckets + hash[0]; ++bucket)
       for (uint32_t index = *bucket; index; index = chain[index] & 1 ? 0 : index + 1)
-        if (Elf64_Sym& symbol = table<Elf64_Sym>(DT_SYMTAB)[index]; ELF64_ST_TYPE(symbol.st_info) == STT_FUNC) visit(symbol);
+        if (Elf64_Sym& symbol = table<Elf64_Sym>(DT_SYMTAB)[index]; ELF64_ST_TYPE(symbol.st_info) == STT_FUNC)
+          visit(symbol);
   }
 
   bool overwrite(uint64_t& word, uint64_t value) const {
@@ -96,7 +98,8 @@ struct Object {
   bool redirect_exports() const {
     bool is_done = true;
     for_each_function([&](Elf64_Sym& symbol) {
-      if (Replacement* found = replacement_of(name_of(symbol))) is_done &= overwrite(symbol.st_value, found->ours - info.dlpi_addr);
+      if (Replacement* found = replacement_of(name_of(symbol)))
+        is_done &= overwrite(symbol.st_value, found->ours - info.dlpi_addr);
     });
     return is_done;
   }
@@ -115,13 +118,14 @@ bool attach() {
         return 0;
       },
       nullptr);
-  return replacement_of("close") && !dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void*) {
-        Object object{*info};
-        bool is_libc = object.segment(PT_LOAD, replacement_of("close")->theirs);
-        return int(!(is_libc ? object.redirect_exports() : object.redirect_imports()));
-      },
-      nullptr);
+  return replacement_of("close") &&
+         !dl_iterate_phdr(
+             [](dl_phdr_info* info, size_t, void*) {
+               Object object{*info};
+               bool is_libc = object.segment(PT_LOAD, replacement_of("close")->theirs);
+               return int(!(is_libc ? object.redirect_exports() : object.redirect_imports()));
+             },
+             nullptr);
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ _HERE = Path(__file__).parent
 # It is loaded into every child, so it does without the C++ runtime.
 _FLAGS = (
     *("-O2", "-U_FORTIFY_SOURCE", "-fvisibility=hidden", "-fno-exceptions", "-fno-threadsafe-statics"),
-    *("-Wl,--as-needed,--hash-style=gnu", "-ldl"),
+    *("-Wl,--as-needed,--hash-style=gnu", "-ldl", "-pthread"),
 )
 _WAY_OUT = "To let the program change them, pass --write-files."
 

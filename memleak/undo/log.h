@@ -9,6 +9,7 @@
 #include <sys/ioctl.h>
 #include <sys/sendfile.h>
 #include <sys/statvfs.h>
+#include <sys/xattr.h>
 #include <time.h>
 
 #include "paths.h"
@@ -33,7 +34,7 @@ enum class Event : char {
   Removed = 'R',    // the program has taken this name from it
   Opened = 'O',     // for writing
   Closed = 'C',     // by its last writer, so any later change is another process's
-  Appended = 'A',   // the size is that of one write
+  Appended = 'A',   // the size is that of one write, which is about to be made
   Uncounted = 'U',  // it is appended to by calls that are not seen
   Unseen = 'S',     // new files in this folder may be renamed by calls that are not seen
 };
@@ -60,14 +61,30 @@ void take_owner_and_mode(int descriptor, const Stat& of) {
   syscall(SYS_fchmod, descriptor, of.st_mode & 07777);
 }
 
-bool copy_file(const char* from, const char* to, const Stat& file) {
-  if (Path target; S_ISLNK(file.st_mode)) return target.read_link(from) && !syscall(SYS_symlinkat, target.text, AT_FDCWD, to);
-  int in = raw_open(from, O_RDONLY | O_NOFOLLOW), out = in < 0 ? -1 : raw_open(to, O_WRONLY | O_CREAT | O_EXCL, 0600);
+// Access control lists are among these.
+void take_attributes(int descriptor, const char* of) {
+  char names[1024], value[4096];
+  ssize_t end = llistxattr(of, names, sizeof names);
+  for (char* name = names; name < names + end; name += strlen(name) + 1)
+    if (ssize_t size = lgetxattr(of, name, value, sizeof value); size >= 0)
+      fsetxattr(descriptor, name, value, size, 0);
+}
+
+// Closing any descriptor of a file drops the process's locks on it, so a `reader` that is open already is used.
+bool copy_file(const char* from, const char* to, const Stat& file, int reader) {
+  if (Path target; S_ISLNK(file.st_mode))
+    return target.read_link(from) && !syscall(SYS_symlinkat, target.text, AT_FDCWD, to);
+  int in = reader >= 0 ? reader : raw_open(from, O_RDONLY | O_NOFOLLOW);
+  int out = in < 0 ? -1 : raw_open(to, O_WRONLY | O_CREAT | O_EXCL, 0600);
   bool is_whole = out >= 0 && !ioctl(out, FICLONE, in);
   if (struct statvfs disk; out >= 0 && !is_whole) {
     ssize_t sent = -1;
-    if (!fstatvfs(out, &disk) && disk.f_blocks && disk.f_bavail * disk.f_frsize < uint64_t(file.st_size)) errno = ENOSPC;
-    else while ((sent = sendfile(out, in, nullptr, 1 << 30)) > 0 || (sent < 0 && errno == EINTR)) {}
+    off_t offset = 0;
+    if (!fstatvfs(out, &disk) && disk.f_blocks && disk.f_bavail * disk.f_frsize < uint64_t(file.st_size))
+      errno = ENOSPC;
+    else
+      while ((sent = sendfile(out, in, &offset, 1 << 30)) > 0 || (sent < 0 && errno == EINTR)) {
+      }
     is_whole = !sent;
   }
   int error = errno;
@@ -78,7 +95,7 @@ bool copy_file(const char* from, const char* to, const Stat& file) {
     raw_close(out);
     if (!is_whole) raw_unlink(to);
   }
-  if (in >= 0) raw_close(in);
+  if (in >= 0 && in != reader) raw_close(in);
   errno = error;
   return is_whole;
 }
@@ -96,7 +113,8 @@ class Log {
     records_ = raw_open(path, O_WRONLY | O_APPEND);
     if (records_ < 0 && errno == ENOENT) release();  // the run is over
     if (records_ < 0) return;
-    while (flock(records_, LOCK_EX) && errno == EINTR) {}
+    while (flock(records_, LOCK_EX) && errno == EINTR) {
+    }
     path.print(0, "%s/slots", undo_folder.text);
     slots_ = raw_open(path, O_RDWR);
   }
@@ -113,8 +131,10 @@ class Log {
 
   bool record(Event event, const Stat& file, const char* path = "", const char* backup = "") {
     char text[2 * PATH_MAX + 128];
-    long size = snprintf(text, sizeof text, "%c %lu %lu %u %lu %ld %ld%c%s%c%s", char(event), file.st_dev, file.st_ino,
-                         file.st_mode, (unsigned long)file.st_nlink, file.st_size, modified(file), 0, path, 0, backup) + 1;
+    long size =
+        snprintf(text, sizeof text, "%c %lu %lu %u %lu %ld %ld%c%s%c%s", char(event), file.st_dev, file.st_ino,
+                 file.st_mode, (unsigned long)file.st_nlink, file.st_size, modified(file), 0, path, 0, backup) +
+        1;
     if (records_ < 0) return errno = EMFILE, false;
     long written = syscall(SYS_write, records_, text, size);
     if (written > 0 && written < size) {  // half a record would spoil the next
@@ -130,18 +150,22 @@ class Log {
   }
 
   void removed(const char* path, const Stat& file) {
-    if (file.st_nlink == 1 && get(key_of(file)).key) set({key_of(file), Cover::None, 0, 0});  // inodes are used again
+    if (file.st_nlink == 1 && get(key_of(file)).key)
+      set({key_of(file), Cover::None, 0, 0});  // inodes are used again
     record(Event::Removed, file, path);
   }
 
   // Notes what a file is like, unless it is open for writing anywhere. Only then can it get a read lease.
   void seal(int reader) {
-    Stat file;
     fcntl(reader, F_SETSIG, SIGURG);  // a broken lease must not end the process
     if (fcntl(reader, F_SETLEASE, F_RDLCK)) return;
-    if (!fstat(reader, &file) && file.st_nlink && record(Event::Closed, file))
-      if (Slot slot = get(key_of(file)); slot.key) set({slot.key, slot.cover, file.st_size, modified(file)});
+    done_with(reader);
     fcntl(reader, F_SETLEASE, F_UNLCK);
+  }
+
+  void done_with(int descriptor) {
+    if (Stat file; !fstat(descriptor, &file) && file.st_nlink && record(Event::Closed, file))
+      if (Slot slot = get(key_of(file)); slot.key) set({slot.key, slot.cover, file.st_size, modified(file)});
   }
 
   bool keep_folder(const char* path) {
@@ -168,7 +192,7 @@ class Log {
     auto move = [&] { return record(Event::Found, file, path, backup) && raw_rename(path, backup); };
     if (goes && in_store(backup, path, file, move)) {
       moved_ = backup;
-      return make_empty(path, file), true;
+      return make_empty(path, backup, file), true;
     }
     if (!may_copy) return true;
     return copy(backup, path, file) && record(Event::Found, file, path, backup) && set(kept);
@@ -181,12 +205,12 @@ class Log {
   }
 
   // Call before a regular file is changed in place.
-  bool keep_contents(const Path& path, const Stat& file, Write write) {
+  bool keep_contents(const Path& path, const Stat& file, Write write, int reader = -1) {
     Cover cover = cover_of(file), needed = write >= Write::Anywhere ? Cover::Copied : Cover::Noted;
     if (cover >= needed) return set({key_of(file), cover, kStillOpen, 0}), record(Event::Opened, file);
     if (write == Write::Truncate && file.st_size > kSmallFile && swap_for_empty(path, file)) return true;
     Path backup;
-    if (needed == Cover::Copied && !copy(backup, path, file)) return false;
+    if (needed == Cover::Copied && !copy(backup, path, file, reader)) return false;
     return record(Event::Before, file, path, backup) && set({key_of(file), needed, kStillOpen, 0});
   }
 
@@ -214,9 +238,10 @@ class Log {
     parent.to_parent_of(temporary);
     if (stat(parent, &folder) || (folder.st_size > kLargeFolder && get(key_of(folder, "*")).key)) return true;
     bool is_kept = record(Event::Unseen, folder, parent) && for_each_name(parent, [&](const char* name) {
-      if (!path.print(0, "%s/%s", parent.text, name) || lstat(path, &file) || S_ISDIR(file.st_mode)) return true;
-      return keep_name(path, file, false, strstr(name, ".safetensors"));
-    });
+                     if (!path.print(0, "%s/%s", parent.text, name) || lstat(path, &file) || S_ISDIR(file.st_mode))
+                       return true;
+                     return keep_name(path, file, false, strstr(name, ".safetensors"));
+                   });
     return is_kept && set({key_of(folder, "*"), Cover::Noted, 0, 0});
   }
 
@@ -255,7 +280,8 @@ class Log {
     for (const char* end = path.text; errno == EXDEV && end; end = strchr(end + 1, '/')) {
       Stat folder;
       backup.print(0, "%.*s/", int(end - path.text), path.text);
-      if (!stat(backup, &folder) && folder.st_dev == file.st_dev && backup.print(strlen(backup), "%s.originals", run.name())) {
+      if (!stat(backup, &folder) && folder.st_dev == file.st_dev &&
+          backup.print(strlen(backup), "%s.originals", run.name())) {
         size_t length = strlen(backup);
         bool is_new = !syscall(SYS_mkdirat, AT_FDCWD, backup.text, 0700);
         if (name_backup(backup, length, path) && keep()) return true;
@@ -267,16 +293,17 @@ class Log {
     return false;
   }
 
-  bool copy(Path& backup, const Path& path, const Stat& file) {
+  bool copy(Path& backup, const Path& path, const Stat& file, int reader = -1) {
     backup.print(0, "%s/originals", undo_folder.text);
-    return name_backup(backup, strlen(backup), path) && copy_file(path, backup, file);
+    return name_backup(backup, strlen(backup), path) && copy_file(path, backup, file, reader);
   }
 
-  bool make_empty(const char* path, const Stat& like) {
+  bool make_empty(const char* path, const char* original, const Stat& like) {
     Stat file;
     int descriptor = raw_open(path, O_WRONLY | O_CREAT | O_EXCL, 0600);
     if (descriptor < 0) return false;
     take_owner_and_mode(descriptor, like);
+    take_attributes(descriptor, original);
     bool is_logged = !fstat(descriptor, &file) && made(path, file);
     raw_close(descriptor);
     return is_logged;
@@ -287,7 +314,7 @@ class Log {
     Path empty;
     Stat fresh;
     empty.print(0, "%.*s.memleak-%d.tmp", int(path.name() - path.text), path.text, getpid());
-    bool is_swapped = keep_parent(path) && make_empty(empty, file) && !lstat(empty, &fresh) &&
+    bool is_swapped = keep_parent(path) && make_empty(empty, path, file) && !lstat(empty, &fresh) &&
                       record(Event::Placed, fresh, path) && keep_name(path, file, true) && raw_rename(empty, path);
     if (is_swapped) record(Event::Removed, file, path);
     else give_back(path), raw_unlink(empty);

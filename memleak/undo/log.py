@@ -13,7 +13,6 @@ from typing import IO
 import psutil
 
 from memleak.model.errors import UsageError
-from memleak.native.cache import cache_folder
 from memleak.processes.ranks import own_rank
 from memleak.settings import UNDO_LOG
 from memleak.undo.folder import HEARTBEAT_SECONDS, LogFolder, Undone, is_unused
@@ -40,7 +39,7 @@ class UndoLog(contextlib.ExitStack):
         log_children(self.path)
         try:
             self._lock = self._open()
-            self.leave_alone(cache_folder(), *outputs)
+            self.leave_alone(*outputs)
         except OSError as error:
             cure = "To let the program change them, pass --write-files."
             raise UsageError(

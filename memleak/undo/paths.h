@@ -19,9 +19,13 @@ int raw_open(const char* path, int flags, mode_t mode = 0, int at = AT_FDCWD) {
   return syscall(SYS_openat, at, path, flags | O_CLOEXEC, mode);
 }
 void raw_close(int descriptor) { syscall(SYS_close, descriptor); }
-bool raw_write(int descriptor, const char* text, long size) { return syscall(SYS_write, descriptor, text, size) == size; }
+bool raw_write(int descriptor, const char* text, long size) {
+  return syscall(SYS_write, descriptor, text, size) == size;
+}
 bool raw_link(const char* from, const char* to) { return !syscall(SYS_linkat, AT_FDCWD, from, AT_FDCWD, to, 0); }
-bool raw_rename(const char* from, const char* to) { return !syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, 0); }
+bool raw_rename(const char* from, const char* to) {
+  return !syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, 0);
+}
 bool raw_unlink(const char* path, int flags = 0) { return !syscall(SYS_unlinkat, AT_FDCWD, path, flags); }
 
 struct Path {
@@ -51,9 +55,9 @@ struct Path {
   void to_parent_of(const Path& file) { print(0, "%.*s", int(file.name() - file.text - 1) ?: 1, file.text); }
 };
 
-Path undo_folder;  // empty while nothing is logged
-Path project;      // the folder in which memleak was started
-char left_alone[4 * PATH_MAX];  // memleak's own outputs, each ended by a NUL
+Path undo_folder;       // empty while nothing is logged
+Path project;           // the folder in which memleak was started
+char outputs[1 << 18];  // the project, and then memleak's own outputs, each ended by a NUL
 
 bool is_within(const char* path, const char* folder) {
   size_t length = strlen(folder);
@@ -62,21 +66,62 @@ bool is_within(const char* path, const char* folder) {
 
 // Each is a variable and a folder below what it names. Not all of ~/.cache: some projects train into it.
 constexpr const char* kCaches[][2] = {
-    {"HOME", "/.cache/huggingface"}, {"HOME", "/.cache/torch"}, {"HOME", "/.cache/torch_extensions"},
-    {"HOME", "/.cache/pip"}, {"HOME", "/.cache/uv"}, {"HOME", "/.triton"}, {"HOME", "/.nv"},
-    {"XDG_CACHE_HOME", "/huggingface"}, {"XDG_CACHE_HOME", "/torch"}, {"XDG_CACHE_HOME", "/torch_extensions"},
-    {"HF_HOME", "/hub"}, {"HF_HOME", "/datasets"}, {"HF_HOME", "/modules"}, {"HF_HOME", "/xet"},
-    {"HF_HOME", "/assets"}, {"HF_HUB_CACHE", ""}, {"HUGGINGFACE_HUB_CACHE", ""}, {"HF_DATASETS_CACHE", ""},
-    {"TORCH_HOME", "/hub"}, {"TORCH_EXTENSIONS_DIR", ""}, {"TORCHINDUCTOR_CACHE_DIR", ""},
-    {"TRITON_CACHE_DIR", ""}, {"TRITON_HOME", "/.triton"},
+    {"HOME", "/.cache/huggingface"},
+    {"HOME", "/.cache/torch"},
+    {"HOME", "/.cache/torch_extensions"},
+    {"HOME", "/.cache/pip"},
+    {"HOME", "/.cache/uv"},
+    {"HOME", "/.cache/memleak"},
+    {"HOME", "/.triton"},
+    {"HOME", "/.nv"},
+    {"XDG_CACHE_HOME", "/huggingface"},
+    {"XDG_CACHE_HOME", "/torch"},
+    {"XDG_CACHE_HOME", "/torch_extensions"},
+    {"XDG_CACHE_HOME", "/memleak"},
+    {"HF_HOME", "/hub"},
+    {"HF_HOME", "/datasets"},
+    {"HF_HOME", "/modules"},
+    {"HF_HOME", "/xet"},
+    {"HF_HOME", "/assets"},
+    {"TORCH_HOME", "/hub"},
+    {"TRITON_HOME", "/.triton"},
+    {"HF_HUB_CACHE", ""},
+    {"HUGGINGFACE_HUB_CACHE", ""},
+    {"HF_DATASETS_CACHE", ""},
+    {"TORCH_EXTENSIONS_DIR", ""},
+    {"TORCHINDUCTOR_CACHE_DIR", ""},
+    {"TRITON_CACHE_DIR", ""},
+    {"MEMLEAK_CACHE_DIR", ""},
 };
-// These are caches wherever they lie. The first two are Hugging Face's, under any `cache_dir`.
-constexpr const char* kCacheNames[] = {"/models--", "/datasets--", "/__pycache__/", "/.pytest_cache/", "/torchinductor_"};
+// A variable that names the cache itself may point at a whole scratch disk, so the folder's name has to agree.
+constexpr const char* kCacheWords[] = {"cache",    "hub",        "hf",       "huggingface",
+                                       "datasets", "extensions", "inductor", "triton"};
+// These are caches wherever they lie. Most are Hugging Face's, under any `cache_dir`.
+constexpr const char* kCachePatterns[] = {
+    "*/models--*/blobs/*",   "*/models--*/snapshots/*",   "*/models--*/refs/*",
+    "*/datasets--*/blobs/*", "*/datasets--*/snapshots/*", "*/datasets--*/refs/*",
+    "*/__pycache__/*",       "*/.pytest_cache/*",         "*/torchinductor_*/*"};
+
+// Says whether a path has each piece between the stars, in order. fnmatch allocates.
+bool matches(const char* path, const char* pattern) {
+  for (const char* end; path && (end = strchr(++pattern, '*')); pattern = end)
+    if ((path = static_cast<const char*>(memmem(path, strlen(path), pattern, end - pattern))))
+      path += end - pattern;
+  return path;
+}
+
+bool is_named_as_cache(const Path& folder) {
+  for (const char* word : kCacheWords)
+    if (strcasestr(folder.name(), word)) return true;
+  return false;
+}
 
 // Takes the links out of a path whose end need not exist.
 bool resolve_folder(Path& path) {
-  Path rest = path;
-  for (char* end = rest.text + strlen(rest); end; end = static_cast<char*>(memrchr(rest.text, '/', end - rest.text))) {
+  Path rest;
+  if (!rest.print(0, "%s%s", path.text[0] == '/' ? "" : "./", path.text)) return false;
+  for (char* end = rest.text + strlen(rest); end;
+       end = static_cast<char*>(memrchr(rest.text, '/', end - rest.text))) {
     char cut = *end;
     *end = 0;
     int folder = raw_open(rest, O_PATH);
@@ -93,9 +138,11 @@ bool resolve_folder(Path& path) {
 // done again only for a new value.
 bool is_in_cache(const char* path) {
   const char* inside = path + (is_within(path, project) ? strlen(project) : 0);
-  for (const char* name : kCacheNames)
-    if (strstr(inside, name)) return true;
-  static struct { char given[512], real[512]; } known[sizeof kCaches / sizeof *kCaches];
+  for (const char* pattern : kCachePatterns)
+    if (matches(inside, pattern)) return true;
+  static struct {
+    char given[512], real[512];
+  } known[sizeof kCaches / sizeof *kCaches];
   auto* cache = known;
   for (auto [variable, below] : kCaches) {
     auto& [given, real] = *cache++;
@@ -103,7 +150,8 @@ bool is_in_cache(const char* path) {
     if (!root || !*root || strlen(root) >= sizeof given) continue;
     if (strcmp(root, given)) {
       Path folder;
-      bool is_usable = folder.print(0, "%s%s", root, below) && resolve_folder(folder) && strlen(folder) < sizeof real;
+      bool is_usable = folder.print(0, "%s%s", root, below) && resolve_folder(folder) &&
+                       strlen(folder) < sizeof real && (*below || is_named_as_cache(folder));
       strcpy(real, is_usable && !is_within(project, folder) ? folder.text : "");
       strcpy(given, root);
     }
@@ -113,13 +161,14 @@ bool is_in_cache(const char* path) {
 }
 
 bool is_left_alone(const char* path) {
-  for (const char* output = left_alone; *output; output += strlen(output) + 1)
+  for (const char* output = outputs + strlen(outputs) + 1; *output; output += strlen(output) + 1)
     if (is_within(path, output)) return true;
   return is_in_cache(path);
 }
 
 bool is_system_file(const char* path) {
-  return is_within(path, "/proc") || is_within(path, "/sys") || (is_within(path, "/dev") && !is_within(path, "/dev/shm"));
+  return is_within(path, "/proc") || is_within(path, "/sys") ||
+         (is_within(path, "/dev") && !is_within(path, "/dev/shm"));
 }
 
 // Finds the absolute path without links in its folders. False if the call will fail, or is not to be logged.

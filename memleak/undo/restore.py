@@ -80,13 +80,24 @@ class Restorer:
     def _unwanted(self) -> set[Path]:
         """Return those of the program's files and folders that must go. The rest are logs and the like."""
         own, originals = self._own, self._history.originals
-        causes = {path for path, file in own.items() if file.inode in self._homes or may_hold_weights(path)}
+        causes = {
+            path
+            for path, file in own.items()
+            if file.inode in self._homes or may_hold_weights(path, self._project)
+        }
         tops = {next((one for one in reversed(path.parents) if one in own), path) for path in causes}
         tops |= own.keys() & originals.keys()
+        tops |= set(filter(self._is_database_log, own))
         unwanted = {path for path in own if not tops.isdisjoint([path, *path.parents])}
         return unwanted | {
             path for path in own if path.is_symlink() and Path(os.path.realpath(path)) in unwanted
         }
+
+    def _is_database_log(self, path: Path) -> bool:
+        """SQLite would play it into the original. A database that stays as it is needs its log, though."""
+        name, _, ending = str(path).rpartition("-")
+        is_of_original = Path(name) not in self._own and Path(name) not in self.left and os.path.isfile(name)
+        return ending in ("wal", "shm", "journal") and is_of_original and path not in self._open_elsewhere
 
     def _place_for(self, path: Path, below: str = "") -> Path:
         is_inside = path.is_relative_to(self._project)
@@ -134,7 +145,7 @@ class Restorer:
         if now is None or (now.version, now.mode) == (before.version, before.mode):
             return False
         has_other_lines = (
-            not contents.copy and contents.is_counted and 0 < contents.appended < now.size - before.size
+            not contents.copy and contents.is_counted and contents.appended < now.size - before.size
         )
         is_as_left = now.inode == before.inode and history.is_as_left(now)
         is_shared = has_other_lines or (

@@ -10,17 +10,25 @@ from memleak.artifacts.checkpoint.recognition import CHECKPOINT_NAME, is_checkpo
 from memleak.model.errors import UsageError
 
 _MODEL_FILE = re.compile(r".*\.(onnx|onnx[._]data|gguf|distcp|pt2|pte|nemo|keras|msgpack|index\.json)")
-_CONTAINER = re.compile(r".*\.(np[yz]|h5|hdf5|pkl|pickle|joblib|bin|dat|zip|tar|t?gz|bz2|xz|zst|lz4)")
-_WORD = re.compile(r"model|weight|param|ckpt|checkpoint|state|optim|adapter|\.pt|safetensors", re.IGNORECASE)
+_POINTER = re.compile(
+    r"latest|latest_checkpointed_iteration\.txt|last[-_]checkpoint"
+)  # to the newest checkpoint
+_CONTAINER = re.compile(r".*\.(np[yz]|h5|hdf5|p|pkl|pickle|joblib|bin|dat|zip|tar|t?gz|bz2|xz|zst|lz4)")
+_WORD = re.compile(
+    r"model|weight|param|ckpt|checkpoint|state|optim|adapter|agent|policy|epoch|step|best|last|\.pt|safetensors",
+    re.IGNORECASE,
+)
 _PICKLE_HEAD = 1024**2
 
 
-def may_hold_weights(path: Path) -> bool:
+def may_hold_weights(path: Path, project: Path | None = None) -> bool:
+    """The names of its folders within the `project` count too."""
     if os.path.isdir(path) and not path.is_symlink():
         return False
     if CHECKPOINT_NAME.fullmatch(path.name) or _MODEL_FILE.fullmatch(path.name) or is_checkpoint(path):
         return True
-    if _CONTAINER.fullmatch(path.name) and _WORD.search(path.name):
+    named = path.relative_to(project) if project and path.is_relative_to(project) else Path(*path.parts[-2:])
+    if _POINTER.fullmatch(path.name) or (_CONTAINER.fullmatch(path.name) and _WORD.search(str(named))):
         return True
     with contextlib.suppress(UsageError, OSError):
         if format_of(path) == "pickle":

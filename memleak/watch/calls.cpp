@@ -37,7 +37,8 @@ void* set_eval_frame;                        // of torch.compile, which would co
 
 Entry& entry_of(void* function) {
   constexpr int kOffsetOfEntry = 56;  // tp_vectorcall_offset
-  return *reinterpret_cast<Entry*>(static_cast<char*>(function) + *reinterpret_cast<long*>(PyFunction_Type + kOffsetOfEntry));
+  return *reinterpret_cast<Entry*>(static_cast<char*>(function) +
+                                   *reinterpret_cast<long*>(PyFunction_Type + kOffsetOfEntry));
 }
 
 void set_entry(void* function, Entry entry) {
@@ -64,7 +65,8 @@ bool tell(void* listener, void* result, void* const* arguments, long count) {
   Py_IncRef(listener);  // it may remove itself
   void *answer = PyObject_CallObject(listener, values), *error[3];
   PyErr_Fetch(error, error + 1, error + 2);
-  for (void* owned : {answer, listener, values, PyObject_CallFunctionObjArgs(set_eval_frame, compiler, nullptr), compiler})
+  for (void* owned :
+       {answer, listener, values, PyObject_CallFunctionObjArgs(set_eval_frame, compiler, nullptr), compiler})
     Py_DecRef(owned);
   PyErr_Restore(error[0], error[1], error[2]);
   return answer;

@@ -39,7 +39,7 @@ def set_aside(project, folder):
 @pytest.mark.parametrize(
     ("command", "code"),
     [
-        (["watch", "resumes.py", "at-exit"], 0),
+        (["watch", "--capture", "out", "resumes.py", "at-exit"], 0),
         pytest.param(["watch", "resumes.py", "killed"], 3, marks=slow),
         pytest.param(["watch", "--ranks", "2", "resumes.py"], None, marks=slow),  # its ranks race to save
         pytest.param(["run", "--steps", "32", "resumes.py:train"], 0, marks=slow),
@@ -51,6 +51,8 @@ def test_an_emulated_run_with_skipped_values_changes_nothing(project, command, c
     before = files_in(project)
     done = memleak(command[0], *GPU, "--json", "out/report.json", *command[1:], cwd=project)
     assert code in (None, done.code), done.err
+    assert (project / "out/1/main.capture").exists() == ("--capture" in command)
+    shutil.rmtree(project / "out/1", ignore_errors=True)
     assert_is_unharmed(project, before, ["out/report.json", *["memleak-baseline.json"] * ("gate" in command)])
     (folder,) = {one["set_aside"] for one in json.loads((project / "out/report.json").read_text())["results"]}
     assert set_aside(project, folder) >= SAVED | ({"late.pt"} if "at-exit" in command else set())
@@ -187,15 +189,15 @@ def test_an_upload_is_refused_once_values_are_skipped(tmp_path):
 
 
 def test_each_run_of_fit_starts_from_the_same_files_on_any_device(project):
-    script = f"""{UPLOADS}
-import os, sys, torch, resumes
+    script = f"""
+import os, subprocess, sys, torch, resumes
 assert open("last.pt").read() == "weeks of training\\n" and not os.path.exists("new.csv")
 try:
     for _ in resumes.train("cpu", int(sys.argv[1])):
         pass
 finally:
     torch.save(3, "stopped.pt")
-    attempt()
+    subprocess.run([sys.executable, "-c", {UPLOADS + "attempt()"!r}])
 """
     write(project / "stops.py", script)
     before, limit = files_in(project), ["--device", "cpu", "--limit", "peak_bytes=1MiB", "--show-output"]

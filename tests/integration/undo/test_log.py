@@ -1,7 +1,9 @@
 """The undo log by itself, around programs that need no torch."""
 
+import contextlib
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -176,12 +178,20 @@ def test_files_on_another_disk_are_protected(project):
 
 def test_caches_are_left_alone_but_not_all_of_the_cache_folder(project, tmp_path):
     os.environ["HOME"] = str(tmp_path)
-    cached = [".cache/huggingface/hub/m.pt", ".triton/k.pt", "data/models--a--b/m.pt", "hf/hub/m.pt"]
-    trained = [".cache/mine/m.pt", "hf/runs/m.pt"]
+    cached = [
+        ".cache/huggingface/hub/m.pt",
+        ".triton/k.pt",
+        "data/models--a--b/blobs/m.pt",
+        "triton-kernels/k.pt",
+        "hf/hub/m.pt",
+    ]
+    trained = [".cache/mine/m.pt", "hf/runs/m.pt", "scratch/m.pt", "out/models--tuned/m.pt"]
     for name in cached + trained:
         (tmp_path / name).parent.mkdir(parents=True)
     undone_after(f"""
         os.environ["HF_HOME"] = os.path.expanduser("~/hf")
+        os.environ["HF_HUB_CACHE"] = os.path.expanduser("~/scratch")
+        os.environ["TRITON_CACHE_DIR"] = os.path.expanduser("~/triton-kernels")
         for name in {cached + trained}:
             Path.home().joinpath(name).write_text("weights")
     """)
@@ -228,6 +238,80 @@ def test_a_database_that_another_program_has_open_is_left_alone(project):
         os.kill(int(server.stdout), 9)
     assert (project / "a.pt").read_text() == "rows a.pt\n"
     assert set_aside(project, undone) == {"originals/a.pt": b"real a.pt\n"}
+
+
+def rows_in(path):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return [name for (name,) in database.execute("select * from trials")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "ours", "theirs", "rows"),
+    [
+        ("delete", "insert into trials values ('zeros')", False, []),
+        ("wal", "insert into trials values ('zeros')", False, []),
+        ("delete", "select * from trials", True, ["theirs"]),
+        ("delete", "insert into trials values ('zeros')", True, ["zeros", "theirs"]),
+    ],
+)
+def test_a_database_is_put_back_unless_that_would_cost_another_programs_rows(
+    project, mode, ours, theirs, rows
+):
+    def execute(script):
+        with contextlib.closing(sqlite3.connect("study.db")) as database:
+            database.executescript(script)
+
+    execute(f"pragma journal_mode={mode}; create table trials (name)")
+    code = f"""
+        import sqlite3
+        (database := sqlite3.connect("study.db")).executescript({ours!r})
+        print(flush=True)
+        input()
+    """
+    with UndoLog(always=True) as undo, program(code, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        execute("insert into trials values ('theirs')" if theirs else "")
+        job.kill()
+        job.wait()
+        undone = undo.settle()
+    assert (rows_in("study.db"), len(undone.notes)) == (rows, len(rows) == 2)
+
+
+def test_a_log_that_the_program_only_opened_keeps_another_programs_lines(project):
+    code = 'log = open("log.txt", "a"); print(flush=True); input()'
+    with UndoLog(always=True) as undo, program(code, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        with open("log.txt", "a") as log:
+            log.write("theirs")
+        job.communicate(b"\n")
+        undo.settle()
+    assert (project / "log.txt").read_text() == "real log.txt\ntheirs"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'file = open("log.txt", "ab", 0); file.write(b"head"); os.write(os.dup(file.fileno()), b"data")',
+        'import subprocess; subprocess.run(["/bin/cp", "log.txt", "a.pt"], env={"LD_PRELOAD": ""})',
+        'os.system("env -i /bin/cp log.txt a.pt")',
+        'os.wait() if os.posix_spawn("/bin/rm", ["rm", "a.pt"], {}) else None',
+        'shutil.copytree(".", "../code"); shutil.rmtree("../code")',
+        'os.makedirs("checkpoints/3"); open("checkpoints/3/fc1.npy", "w"); open("latest", "w")',
+        'os.setxattr("large.pt", "user.a", b"1"); open("large.pt", "w"); os.getxattr("large.pt", "user.a")',
+    ],
+    ids=[
+        "copied descriptor",
+        "own environment",
+        "env -i",
+        "spawn",
+        "copy of the project",
+        "arrays",
+        "attributes",
+    ],
+)
+def test_less_usual_changes_work_and_are_undone(project, code):
+    before = files_in(project)
+    assert undone_after(code).notes == [] and files_in(project) == before
 
 
 def test_a_change_that_cannot_be_logged_is_refused(project):

@@ -1,5 +1,6 @@
 """Refuses uploads to the Hugging Face Hub from a run whose files will be taken back. No upload can be."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -22,8 +23,9 @@ _REFUSAL = (
 )
 
 
+@functools.cache
 def guard_uploads() -> None:
-    """Take effect once the program has imported huggingface_hub."""
+    """Take effect once the program has imported huggingface_hub. children.h calls it as that begins."""
     wrapt.register_post_import_hook(_guard, "huggingface_hub.hf_api")
 
 
