@@ -67,6 +67,7 @@ RULES = {
 # The heap that comes with one kept thing: its Python object, its graph, its buffers.
 _HEAP_PER_KEPT: dict[str, float] = {"blocks": 64 * KIB, "fd": 16 * KIB, "thread": 64 * KIB, "process": MIB}
 _HEAP_PER_KEPT["private_pool"] = 64 * KIB / (2 * MIB)  # for each byte, since a pool has 2 MiB or more
+_HEAP_PER_BARE_TENSOR = 2 * KIB  # its Python object, its two C++ objects and their padding take about 600 B
 # Growth of each key is a symptom when one of its values grows too.
 _SYMPTOM_OF = {
     "thread": ("process",),
@@ -157,23 +158,29 @@ def find_suspects(
     """
     series = {(one.name, one.device): _measured_part(one) for one in all_series}
     everything = [_suspect(series, key, 0, final, last_bytes, slacks) for key in series if key[0] in RULES]
-    growing = [suspect for suspect in everything if suspect.is_growing]
-    suspects, notes = list[Suspect](), list[str]()
+    suspects, notes, standing, accepted = list[Suspect](), list[str](), list[Suspect](), list[Suspect]()
+    # What the user has accepted goes first, or it would pass for the cause of growth that they have not.
     for suspect in everything:
+        key, tolerated = (suspect.name, suspect.device), suspect.tolerated_rate(settings.tolerate)
         if suspect.trend.state == "flat":
-            notes += _noise_note(suspect, series[suspect.name, suspect.device])
+            notes += _noise_note(suspect, series[key])
             continue
-        rate = describe_rate(suspect.rule.resource, suspect.trend.per_step)
-        if _is_symptom(suspect, growing):
+        trend = (
+            _suspect(series, key, tolerated, final, last_bytes, slacks).trend if tolerated else suspect.trend
+        )
+        if trend.state == "flat":
+            rate = describe_rate(suspect.rule.resource, suspect.trend.per_step)
+            notes.append(f"{suspect.subject} grows by {rate}, which is tolerated.")
+            accepted += [suspect] * suspect.is_growing
+        else:
+            standing.append(replace(suspect, trend=trend))
+    growing = [suspect for suspect in standing if suspect.is_growing]
+    for suspect in standing:
+        if _is_symptom(suspect, growing, accepted):
             if suspect.is_growing and suspect.name not in HEAPS:
+                rate = describe_rate(suspect.rule.resource, suspect.trend.per_step)
                 notes.append(f"{suspect.subject} also grows, by {rate}, most likely from the same cause.")
             continue
-        if tolerated := suspect.tolerated_rate(settings.tolerate):
-            judged = _suspect(series, (suspect.name, suspect.device), tolerated, final, last_bytes, slacks)
-            if judged.trend.state == "flat":
-                notes.append(f"{suspect.subject} grows by {rate}, which is tolerated.")
-                continue
-            suspect = replace(suspect, trend=judged.trend)
         is_excused = not settings.strict and _has_settled_enough(series[suspect.name, suspect.device], final)
         if suspect.name == "tensor":
             suspect = replace(
@@ -263,9 +270,12 @@ def _heap_suspect(
     return Suspect(heap.name, heap.device, trend, is_plain=is_plain)
 
 
-def _is_symptom(suspect: Suspect, growing: Sequence[Suspect]) -> bool:
+def _is_symptom(suspect: Suspect, standing: Sequence[Suspect], accepted: Sequence[Suspect]) -> bool:
+    """Accepted tensors explain only the heap that they need themselves, since nobody will look at them."""
+    growing = [*standing, *accepted]
     if suspect.name in HEAPS:
-        explained = sum(cause.blocks_per_step for cause in growing) * _HEAP_PER_KEPT["blocks"]
+        explained = sum(cause.blocks_per_step for cause in standing) * _HEAP_PER_KEPT["blocks"]
+        explained += sum(cause.blocks_per_step for cause in accepted) * _HEAP_PER_BARE_TENSOR
         explained += sum(cause.trend.per_step * _HEAP_PER_KEPT.get(cause.name, 0) for cause in growing)
         # jemalloc and tcmalloc round a block up by as much as a quarter.
         explained += sum(cause.trend.per_step for cause in growing if cause.key == "tensor cpu") / 4

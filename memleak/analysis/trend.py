@@ -320,7 +320,7 @@ class _Floor:
     def _gains_in_every_doubling(self) -> bool:
         """Logarithmic growth gains as much in each doubling of the run. A filling cache gains less."""
         edges = [self.steps[self.end] / 2**k for k in range(5, -1, -1)]
-        levels = [self.levels[bisect_right(self.steps, edge) - 1] for edge in edges]
+        levels = [self.levels[max(0, bisect_right(self.steps, edge) - 1)] for edge in edges]
         gains = [later - earlier for earlier, later in pairwise(levels)]
         is_dense = sum(self.steps[i] > edges[-2] for i in self.rises) >= _DENSE
         gains = gains[-3:] if is_dense else gains

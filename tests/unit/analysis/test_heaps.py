@@ -93,3 +93,10 @@ def test_a_cache_that_fills_is_no_steady_growth(length):
 @pytest.mark.parametrize("steps", range(150, 300, 10))
 def test_a_heap_that_each_epoch_empties_is_no_steady_growth(steps):
     assert not ended(steps, native=lambda step: 5000 * (step % 70)).findings
+
+
+@pytest.mark.parametrize(("heap", "rates"), [(600, []), (50_000, [50_000])])
+def test_a_tolerated_tensor_explains_only_its_own_heap(heap, rates):
+    kept = {"tensor": lambda step: 4 * step, "blocks": lambda step: step, "native": lambda step: heap * step}
+    result = ended(settings=Settings(tolerate={"tensor": 4}), **kept)
+    assert [finding.per_step for finding in result.findings] == rates and "tolerated" in result.notes[0]
