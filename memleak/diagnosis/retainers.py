@@ -211,7 +211,8 @@ def loop_holding(held: Any, garbage: Sequence[Any]) -> tuple[Path, Path | None] 
     while queue and len(seen) < 200:
         chain = queue.popleft()
         is_plumbing = type(chain[0]) in (dict, tuple) or type_name(chain[0]) == "cell"
-        loop = find_loop(chain[0], lambda thing: id(thing) in members)
+        # Reading an object's attributes may give it a dict, which is then not listed as garbage.
+        loop = find_loop(chain[0], lambda thing: id(thing) in members or type(thing) is dict)
         if loop and not (is_plumbing and any(type(thing) not in (dict, tuple) for thing in loop.things)):
             return loop, PathWriter().write(type_name(chain[0]), chain) if len(chain) > 1 else None
         for owner in owners[id(chain[0])]:

@@ -37,6 +37,7 @@ class LocalName(str):
 
     depth = 0  # from the outermost frame, which is 1; it stays 0 on other threads
     is_library = False
+    is_of_threading = False  # its frame only starts a thread, or waits in one
 
 
 def is_array(thing: object) -> bool:
@@ -166,6 +167,7 @@ def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
             for name, value in () if is_harness_file(code.co_filename) else locals_of(frame):
                 local = LocalName(f"{code.co_name}(){where}: {name}")
                 local.depth, local.is_library = depth * is_own, not is_user_file(code.co_filename)
+                local.is_of_threading = code.co_filename == threading.__file__
                 (libraries if local.is_library else users).append((local, value))
     for module_name, module in list(sys.modules.items()):
         file = file_of_module(module_name)

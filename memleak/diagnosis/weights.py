@@ -118,8 +118,7 @@ def add_growing_holders(evidence: Evidence, before: Weights, workload: object, l
         return visit
 
     # Leaked threads each bring a stack of library frames, which says nothing about who started them.
-    threads = ("_bootstrap", "run()", "wait()")
-    named = (root for root in children[id(None)] if not root.name.startswith(threads))
+    named = (root for root in children[id(None)] if not getattr(root.name, "is_of_threading", False))
     roots, writer = sorted(named, key=gain, reverse=True)[:3], PathWriter()
     growing = (root for root in roots if gain(root) >= max(least, 0.2 * gain(roots[0])))
     holders = list(map(descend, growing))

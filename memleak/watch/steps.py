@@ -48,6 +48,7 @@ class StepFinder(Calls):
         self._kind = StepKind(Priority.FORWARD, "")
         self._leader_calls = 0
         self._rivals: Counter[int] = Counter()
+        self._seen: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.of_modules(self._after_forward, is_outermost_only=True)
         self.of_optimizers(self._after_optimizer)
 
@@ -62,9 +63,15 @@ class StepFinder(Calls):
         leader = self._leader() if self._leader else None
         label = f"forward calls of {type(module).__name__}"
         if leader is not module:
-            self._rivals[id(type(module))] += 1
-            is_successor = leader is None and label == self._kind.label
-            has_outrun = self._rivals[id(type(module))] > 2 * self._leader_calls + 2
+            is_alike, is_new = label == self._kind.label, id(module) not in self._seen
+            rival = id(
+                module if is_alike else type(module)
+            )  # layers that a loop calls in turn are many rivals
+            self._seen[id(module)] = module
+            self._rivals[rival] += 1
+            # One that is built anew for each step takes over, even while a cycle keeps the last one alive.
+            is_successor = is_alike and (leader is None or is_new)
+            has_outrun = self._rivals[rival] > 2 * self._leader_calls + 2
             is_better = leader is not None and _has_parameters(module) and not _has_parameters(leader)
             is_worse = leader is not None and _has_parameters(leader) and not _has_parameters(module)
             if not (self._leader is None or is_successor or is_better or (has_outrun and not is_worse)):

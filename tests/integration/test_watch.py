@@ -184,3 +184,49 @@ def test_its_own_memory_stays_bounded_over_a_million_steps(tmp_path):
     result = measured("watch", write(tmp_path / "long.py", script)).result
     assert (result["verdict"], result["steps"]) == ("pass", 999_995)
     assert max(len(series["steps"]) for series in result["series"]) <= 4096
+
+
+def test_the_name_of_a_function_does_not_hide_its_log(tmp_path):
+    script = """
+        import memleak, torch
+        def run():
+            history = []
+            for step in range(600):
+                history.append({"step": step, "loss": step / 7})
+                memleak.step()
+        run()
+    """
+    result = measured("watch", write(tmp_path / "log.py", script)).result
+    assert result["verdict"] == "pass" and "run(): history" in result["notes"][0]
+
+
+@pytest.mark.slow
+def test_a_model_that_is_rebuilt_for_each_step_is_counted_and_its_cycle_named(tmp_path):
+    script = """
+        import torch
+        class Store:
+            def __init__(self, owner, **fields):
+                self.owner = owner
+                self.__dict__.update(fields)
+        class Block(torch.nn.Identity):
+            def __init__(self):
+                super().__init__()
+                self.store = Store(self, table=torch.ones(512))
+        for _ in range(60):
+            Block()(1)
+    """
+    result = measured("watch", write(tmp_path / "rebuilt.py", script)).result
+    assert result["steps"] == 55 and ".owner" in only_finding(result)["retainers"][0]
+
+
+@pytest.mark.slow
+def test_layers_that_a_loop_calls_in_turn_are_one_step(tmp_path):
+    script = """
+        import torch
+        layers = [torch.nn.Identity() for _ in range(6)]
+        for _ in range(100):
+            for layer in layers:
+                layer(1)
+    """
+    result = measured("watch", write(tmp_path / "layers.py", script)).result
+    assert (result["verdict"], result["steps"]) == ("pass", 100)  # the first pass is the warm-up
