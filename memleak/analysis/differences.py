@@ -32,10 +32,6 @@ def _problem(finding: Finding) -> tuple[str, str | None]:
     return finding.kind, finding.metric or finding.resource
 
 
-def _ran_out(result: Result) -> bool:
-    return bool(result.breakdown and result.breakdown.moment.endswith("out-of-memory"))
-
-
 def _compare(old: Result, new: Result, tolerances: Mapping[str, Tolerance]) -> Result:
     if old.verdict == new.verdict == "skipped":
         return new
@@ -44,7 +40,7 @@ def _compare(old: Result, new: Result, tolerances: Mapping[str, Tolerance]) -> R
     draft = replace(
         new, expected=[], findings=findings, notes=[], baseline={}, bad_input=False, coverage=None
     )
-    if _ran_out(new) and old.verdict != "error" and not _ran_out(old):
+    if new.has_run_out and old.verdict != "error" and not old.has_run_out:
         findings.append(
             Finding("regression", "It runs out of memory, and did not before.", "tensor", new.device)
         )

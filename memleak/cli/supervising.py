@@ -10,7 +10,7 @@ from pathlib import Path
 
 from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
 from memleak.emulator.launch import current_emulation
-from memleak.model.results import Result
+from memleak.model.results import FORESEEABLE_STEPS, Result
 from memleak.model.text import printable
 from memleak.recording.capture import UNSET
 from memleak.recording.records import Plan
@@ -26,7 +26,7 @@ def warn_of_leak(result: Result, seconds_per_step: float) -> None:
     finding, rank = result.findings[0], "" if result.rank is None else f" on rank {result.rank}"
     words = [f"memleak: {result.name} leaks{rank}. {finding.message}"]
     words += [f"It is allocated at {site.file}:{site.line}." for site in finding.sites[:1]]
-    if (steps := finding.steps_until_full) is not None:
+    if (steps := finding.steps_until_full) is not None and steps < FORESEEABLE_STEPS:
         left = datetime.timedelta(seconds=min(round(steps * seconds_per_step), 10**12))
         words.append(f"It runs out of memory in about {int(float(f'{steps:.2g}')):,} steps, or {left}.")
     with contextlib.suppress(OSError):

@@ -20,6 +20,7 @@ COUNTED_RESOURCES = ("fd", "thread", "process")  # the others are measured in by
 UNDECIDED: Verdict = "inconclusive"  # the verdict of a draft, until `decide` has seen it
 PEAK_METRICS = ("peak_bytes", "step_peak_bytes", "setup_peak_bytes", "resident_bytes")
 ALLOCATOR_METRICS = ("reserved_bytes", "allocated_bytes", "inactive_split_bytes", "workspace_bytes")
+FORESEEABLE_STEPS = 10**8  # no job takes more, so a later date for running out of memory is not shown
 RETAINED = "retained_bytes"
 HOLDERS = "holders"  # the name of the result that `memleak.holders` returns
 _OTHER_METRICS = ("managed_bytes", "private_pool_bytes", "file_bytes", "tensor_bytes", "wasted_bytes")
@@ -141,6 +142,11 @@ class Result:
     breakdown: Breakdown | None = field(default=None, repr=False)
     set_aside: str | None = None  # the folder with what the program wrote, if that was taken back
     output: str = field(default="", repr=False)  # the end of what a workload printed. It is never saved
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether it ended in an out-of-memory error."""
+        return bool(self.breakdown and self.breakdown.moment.endswith("out-of-memory"))
 
     def raise_for_findings(self) -> None:
         """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from memleak.model.results import COUNTED_RESOURCES, RETAINED, Finding, Result, Site
+from memleak.model.results import COUNTED_RESOURCES, FORESEEABLE_STEPS, RETAINED, Finding, Result, Site
 from memleak.model.text import printable
 from memleak.render import peaks, wording
 from memleak.render.grids import Grid, headline_metrics, table_grid
@@ -72,7 +72,11 @@ def details_of(
     for index, finding in enumerate(result.findings):
         is_repeat = bool(index) and finding.sites == result.findings[index - 1].sites
         shape = sparkline(series_at_fault(result, finding), bars)
-        statements.append(Statement(printable_lines(finding.message), _evidence(finding, is_repeat), shape))
+        statements.append(
+            Statement(
+                printable_lines(finding.message), _evidence(finding, is_repeat, not result.has_run_out), shape
+            )
+        )
     if result.reason:
         statements.append(Statement(printable_lines(result.reason), []))
     remarks = _untabled_metrics(result) if with_metrics else []
@@ -104,8 +108,11 @@ def _unmet_expectations(result: Result) -> list[str]:
     return lines
 
 
-def _evidence(finding: Finding, is_repeat: bool) -> list[Fact]:
-    """One change often raises several peaks. A finding that `is_repeat` has the sites of the one before."""
+def _evidence(finding: Finding, is_repeat: bool, is_ahead: bool) -> list[Fact]:
+    """One change often raises several peaks. A finding that `is_repeat` has the sites of the one before.
+
+    The time until memory runs out is shown only while that `is_ahead`.
+    """
     facts = []
     if finding.sites:
         sites, more = first_rows(finding.sites)
@@ -122,7 +129,7 @@ def _evidence(finding: Finding, is_repeat: bool) -> list[Fact]:
         moment = f"as of step {finding.retainers_step:,}" if finding.retainers_step else ""
         more = "; ".join(filter(None, [more, moment]))
         facts.append(Fact(label, [Item(printable(path)) for path in retainers], more, is_code=True))
-    if finding.steps_until_full is not None:
+    if finding.steps_until_full is not None and finding.steps_until_full < FORESEEABLE_STEPS and is_ahead:
         rounded = int(float(f"{finding.steps_until_full:.3g}"))  # it is only an extrapolation
         left = "1 step" if rounded == 1 else f"{rounded:,} steps"
         label = "out of room" if finding.resource in (*COUNTED_RESOURCES, "checkpoint") else "out of memory"

@@ -4,6 +4,7 @@ import pytest
 from render import samples
 from render.samples import growth, healthy, leaking, series
 
+from memleak.model.breakdown import Breakdown
 from memleak.model.errors import CheckFailed
 from memleak.model.results import Finding, Series, Site, Table
 from memleak.render.text import describe
@@ -157,3 +158,14 @@ def test_a_colon_in_a_path_or_node_id_starts_no_variant(name):
 
 def test_a_list_of_holders_is_not_called_a_pass():
     assert describe(replace(healthy(), name="holders", steps=0)).startswith("INFO  holders")
+
+
+def test_the_time_until_memory_runs_out_is_shown_only_where_it_matters():
+    def shows_it(steps, **changes):
+        result = replace(
+            leaking(), findings=[replace(leaking().findings[0], steps_until_full=steps)], **changes
+        )
+        return "in about" in describe(result)
+
+    after_the_error = Breakdown(1, "forward", {"other": 1}, [], [], "after-out-of-memory")
+    assert [shows_it(10**7), shows_it(10**9), shows_it(3, breakdown=after_the_error)] == [True, False, False]
