@@ -94,7 +94,7 @@ class Launcher:
     @property
     def is_over(self) -> bool:
         """Whether every task has ended, or will never start."""
-        return len(self.exits) == self._started or (self.is_lost and not self.running)
+        return len(self.exits) >= self._started or (self.is_lost and not self.running)
 
     def wait_for_tasks(self) -> None:
         while not self.is_over:
@@ -153,13 +153,14 @@ class Launcher:
     def kill(self, seconds: float) -> None:
         """End the tasks and all that they started. A server that does not answer in time is lost."""
         self._is_killing, deadline = True, time.monotonic() + seconds
+        exits, self._started = dict(self.exits), 0
         self._send(KILL)
         while self._is_killing and not self.is_lost:
             self.wait()
             self.is_lost |= self._is_killing and time.monotonic() > deadline
         if self.is_lost:
             kill_descendants()
-            self.running = {}
+        self.exits, self.running = exits, {}  # of the tasks that had ended by themselves
 
     def close(self) -> None:
         """End the server. It takes its descendants with it, unless the job is real."""

@@ -158,9 +158,7 @@ class Supervisor(contextlib.ExitStack):
         """Kill what is left of a job, unless it is real and ended by itself. Then settle its files."""
         has_exited = cause is Cause.ITSELF and all(code >= 0 for code, _ in launcher.exits.values())
         if not (self._is_real and has_exited):
-            exits = dict(launcher.exits)
             launcher.kill({Cause.INTERRUPT: 1, Cause.START_UP: 0}.get(cause, 30))
-            launcher.exits = exits
         return self._undo.settle() if self._undo else Undone()
 
     def _ending(self, launcher: Launcher, index: int, cause: Cause) -> Ending:
