@@ -30,6 +30,10 @@ int PyObject_IsTrue(void*);
 void* Py_BuildValue(const char*, ...);
 int PyList_Append(void*, void*);
 void* PyCFunction_NewEx(void*, void*, void*);
+void* PyObject_CallObject(void*, void*);
+void PyErr_Fetch(void**, void**, void**);
+void PyErr_Restore(void*, void*, void*);
+int Py_AddPendingCall(int (*)(void*), void*);
 }
 
 namespace {
@@ -248,6 +252,29 @@ void* read_counters(void*, void* reset_peak) {
   return Py_BuildValue("LLL", live, peak, blocks);
 }
 
+// Python discards what a callback of its collector raises, even the exception of a signal handler that happened
+// to run there. This raises it again in the code that comes next.
+void* call_and_pass_on(void* callback, void* arguments) {
+  if (void* result = PyObject_CallObject(callback, arguments)) return result;
+  void** error = new void*[3];
+  PyErr_Fetch(error, error + 1, error + 2);
+  Py_AddPendingCall(
+      [](void* pointer) {
+        void** error = static_cast<void**>(pointer);
+        PyErr_Restore(error[0], error[1], error[2]);
+        return delete[] error, -1;
+      },
+      error);
+  return Py_BuildValue("");
+}
+
+struct BuiltIn {  // PyMethodDef
+  const char* name;
+  void* (*function)(void*, void*);
+  int flags;
+  const char* doc;
+};
+
 }  // namespace
 
 extern "C" {
@@ -285,13 +312,14 @@ void memleak_disown(void* address) { forget(address); }
 // It is called on every step, so it is a Python built-in, which costs a fraction of a ctypes call.
 void* memleak_reader() {
   constexpr int kOneArgument = 8;  // METH_O
-  static struct {
-    const char* name;
-    void* (*function)(void*, void*);
-    int flags;
-    const char* doc;
-  } definition{"read_counters", read_counters, kOneArgument, nullptr};
+  static BuiltIn definition{"read_counters", read_counters, kOneArgument, nullptr};
   return PyCFunction_NewEx(&definition, nullptr, nullptr);
+}
+
+void* memleak_passing_on_errors(void* callback) {
+  constexpr int kAnyArguments = 1;  // METH_VARARGS
+  static BuiltIn definition{"call_and_pass_on", call_and_pass_on, kAnyArguments, nullptr};
+  return PyCFunction_NewEx(&definition, callback, nullptr);
 }
 
 void memleak_report_to(decltype(observer) function) { observer = function; }

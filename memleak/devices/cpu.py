@@ -44,6 +44,10 @@ class HostTensorProbe(TensorProbe):
     def disown(self, storage: torch.UntypedStorage) -> None:
         """Stop counting a storage that stands in for another device's memory."""
 
+    def passing_on_errors(self, callback: Callable[..., None]) -> Callable[..., None]:
+        """Return it as a callback for the cycle collector whose exceptions are not lost, where possible."""
+        return callback
+
 
 class CountingProbe(HostTensorProbe):
     name = "counting-allocator"
@@ -93,6 +97,11 @@ class CountingProbe(HostTensorProbe):
 
     def _take_reading(self, reset_peak: bool) -> Counters:
         return self._read_counters(reset_peak)
+
+    def passing_on_errors(self, callback: Callable[..., None]) -> Callable[..., None]:
+        wrap = self._library.memleak_passing_on_errors
+        wrap.argtypes, wrap.restype = [ctypes.py_object], ctypes.py_object
+        return wrap(callback)  # type: ignore[no-any-return]
 
     def report_to(self, observer: object) -> None:
         """Have a C function called for each allocation and free."""

@@ -14,7 +14,7 @@ from memleak.diagnosis.seldom_growth import SeldomGrowth
 from memleak.diagnosis.sites import Places
 from memleak.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
 from memleak.diagnosis.walk import MAX_SECONDS, Walk, drop_copies_of_locals
-from memleak.model.stacks import is_from_signal_handler
+from memleak.model.stacks import raise_if_from_signal_handler
 from memleak.probes.collector import collector_paused
 from memleak.recording.records import Evidence, Plan, Status
 from memleak.recording.sampler import Sampler
@@ -141,8 +141,7 @@ class Diagnoser:
         except StopIteration as end:
             evidence = end.value or Evidence(failure="an exception from a signal handler")
         except Exception as error:  # the verdict stands without its explanation
-            if is_from_signal_handler(error):
-                raise
+            raise_if_from_signal_handler(error)
             evidence = Evidence(failure=f"{type(error).__name__}: {error}")
         finally:
             Walk.latest, self._spent = math.inf, self._spent + time.monotonic() - start

@@ -11,7 +11,7 @@ from memleak.diagnosis.paths import length_of
 from memleak.diagnosis.retainers import add_retainers, addresses_of, loop_holding
 from memleak.diagnosis.sites import Census, Place, Places, growing_places, has_fallen, reference_census
 from memleak.diagnosis.walk import is_array
-from memleak.model.stacks import Stack, is_from_signal_handler
+from memleak.model.stacks import Stack, raise_if_from_signal_handler
 from memleak.recording.records import Evidence
 
 _ENOUGH_CENSUSES = 4
@@ -82,8 +82,7 @@ def investigate_growth(
     try:
         keeper = add_retainers(evidence, blocks, workload, count_grows=count_grows)
     except Exception as error:  # the sites are worth having alone
-        if is_from_signal_handler(error):
-            raise
+        raise_if_from_signal_handler(error)
         evidence.failure = f"{type(error).__name__}: {error}"
         return evidence
     if evidence.graph_nodes and length_of(keeper):  # the line that stores it is the one to change

@@ -63,8 +63,17 @@ def is_own_work(stack: Stack) -> bool:
     return is_harness_file(stack[0][0]) or any(file in _MEASURING for file, _, _ in stack)
 
 
-def is_from_signal_handler(error: BaseException) -> bool:
-    """Say whether the program raised it, in a handler that Python happened to run amid memleak's work."""
+def raise_if_from_signal_handler(error: BaseException) -> None:
+    """Give the program its own exception, from a handler that Python happened to run amid memleak's work."""
+    if _is_from_signal_handler(error):
+        raise error
+    # A library of memleak's may have wrapped it.
+    inner = getattr(error, "exceptions", None) or [error.__context__] * error.__suppress_context__
+    for one in filter(None, inner):
+        raise_if_from_signal_handler(one)
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
     handlers = (getattr(one, "func", one) for one in map(signal.getsignal, signal.valid_signals()))
     codes = {
         getattr(one, "__code__", None) for handler in handlers for one in (handler, type(handler).__call__)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from memleak.devices.base import TensorProbe
+from memleak.devices.registry import cpu_probe
+from memleak.model.stacks import raise_if_from_signal_handler
 
 # Python 3.12 starts with a few hundred frozen objects. More than this is the user's own freeze.
 _INTERPRETERS_OWN = 2000
@@ -71,12 +73,13 @@ class Collector:
             Collector._has_frozen = True
             reveal_frozen_objects()
             gc.freeze()
-        gc.callbacks.append(self._on_collection)
+        self._callback = cpu_probe().passing_on_errors(self._on_collection)
+        gc.callbacks.append(self._callback)
 
     def close(self) -> None:
-        if self._on_collection not in gc.callbacks:
+        if self._callback not in gc.callbacks:
             return
-        gc.callbacks.remove(self._on_collection)
+        gc.callbacks.remove(self._callback)
         if self._may_freeze:
             Collector._has_frozen = Collector._has_refrozen = Collector._is_thawed = False
             gc.unfreeze()
@@ -118,6 +121,12 @@ class Collector:
             gc.freeze()
 
     def _on_collection(self, phase: str, details: dict[str, Any]) -> None:
+        try:
+            self._note_collection(phase, details)
+        except Exception as error:  # only the program's own go on to the program
+            raise_if_from_signal_handler(error)
+
+    def _note_collection(self, phase: str, details: dict[str, Any]) -> None:
         if details["generation"] == _OLDEST and not self._is_ours:
             # Code that calls gc.collect() itself has dealt with its cycles, so nothing is counted.
             if self._may_freeze:

@@ -8,7 +8,7 @@ from memleak.breakdown.remains import remains_of
 from memleak.devices import registry
 from memleak.model.breakdown import Breakdown, Moment
 from memleak.model.results import PEAK_METRICS, Result
-from memleak.model.stacks import is_from_signal_handler
+from memleak.model.stacks import raise_if_from_signal_handler
 from memleak.native.compiler import BuildError
 from memleak.recording.capture import Capture
 
@@ -32,8 +32,7 @@ class Explaining:
 
     def _give_up(self, error: Exception) -> None:
         """The verdict stands without its explanation."""
-        if is_from_signal_handler(error):
-            raise error
+        raise_if_from_signal_handler(error)
         self.close()
         cause = error if isinstance(error, BuildError | Unexplained) else f"memleak met {error!r}"
         self._note = f"The peak has no breakdown: {cause}."

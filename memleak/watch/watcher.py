@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from memleak import workload as workload_hooks
 from memleak.model.faults import announce_fault, describe_fault
-from memleak.model.stacks import is_from_signal_handler
+from memleak.model.stacks import raise_if_from_signal_handler
 from memleak.recording.capture import Capture, Unanswered
 from memleak.watch import step_on
 from memleak.watch.evaluation import Evaluations
@@ -36,7 +36,8 @@ class Watcher:
         self._open_session, self._chosen, self._class_name = opener, chosen, class_name
         self._kind: StepKind | None = None
         self._hooks: Calls | None = None
-        self._lock = threading.Lock()  # held for good once it stops counting
+        self._lock = threading.Lock()
+        self._is_stopped = False
         self._wants_steps = True
         step_on.on_return[:] = [self._count_chosen]
         by_hand = StepKind(Priority.BY_HAND, "calls of memleak.step()")
@@ -77,8 +78,7 @@ class Watcher:
 
     def give_up(self, error: Exception) -> None:
         """End the measuring, and leave the program to run on."""
-        if is_from_signal_handler(error):
-            raise error
+        raise_if_from_signal_handler(error)
         # A supervisor that has stopped answering has said so itself.
         is_said = self.fault or (isinstance(error, Unanswered) and not error.is_supervised)
         self.fault = self.fault or describe_fault(error)
@@ -96,32 +96,26 @@ class Watcher:
 
     def stop(self, seconds: float) -> None:
         """Count no more steps. Another thread is given `seconds` to end the one that it is counting."""
-        self.is_attached = True
-        self._lock.acquire(timeout=seconds)
+        self.is_attached = self._is_stopped = True
+        if self._lock.acquire(timeout=seconds):
+            self._lock.release()
         self.unhook()
 
     def count(self, kind: StepKind) -> None:
         is_outranked = self._kind and kind.priority < self._kind.priority
         is_evaluating = self.evaluations and self._kind and self._kind.priority is Priority.OPTIMIZER
-        if (is_outranked and not is_evaluating) or self.fault or not self._lock.acquire(blocking=False):
+        if (is_outranked and not is_evaluating) or self.fault or self._is_stopped or self._lock.locked():
             return
-        compiler = self._set_compiler(None)  # the caller may be a compiled function
-        try:
-            session = self.session or self.start()
-            if self.evaluations and is_outranked:
-                self.evaluations.after_call(kind.label)
+        with self._lock:  # which no exception from a signal handler can leave held
+            compiler = self._set_compiler(None)  # the caller may be a compiled function
+            try:
+                if self._is_stopped or not self._take_step(kind, bool(is_outranked)):
+                    return
+            except Exception as error:
+                self.give_up(error)
                 return
-            if self.evaluations and kind.priority is Priority.OPTIMIZER:
-                self.evaluations.after_step()
-            if kind != self._kind:
-                self._change_kind(session, kind)
-            self._wants_steps = self._wants_steps and session.step_done()
-        except Exception as error:
-            self.give_up(error)
-            return
-        finally:
-            self._set_compiler(compiler)
-            self._lock.release()
+            finally:
+                self._set_compiler(compiler)
         if not self._wants_steps:
             from memleak.watch.steps import has_optimizer
 
@@ -129,12 +123,25 @@ class Watcher:
             if not (kind.priority is Priority.FORWARD and has_optimizer()):
                 raise StopScript
 
+    def _take_step(self, kind: StepKind, is_outranked: bool) -> bool:
+        """Return whether it was a step of the session's, and not of an evaluation's."""
+        session = self.session or self.start()
+        if self.evaluations and is_outranked:
+            self.evaluations.after_call(kind.label)
+            return False
+        if self.evaluations and kind.priority is Priority.OPTIMIZER:
+            self.evaluations.after_step()
+        if kind != self._kind:
+            self._change_kind(session, kind)
+        self._wants_steps = self._wants_steps and session.step_done()
+        return True
+
     def _change_kind(self, session: "Session", kind: StepKind) -> None:
+        self._kind, self._wants_steps = kind, True  # first, or each interruption would start the count again
+        if kind.priority is Priority.BY_HAND:
+            self.unhook()
         session.count_as(
             kind.label,
             is_helper=kind.priority < Priority.FORWARD,
             are_calls=kind.priority is Priority.FORWARD,
         )
-        if kind.priority is Priority.BY_HAND:
-            self.unhook()
-        self._kind, self._wants_steps = kind, True

@@ -10,6 +10,7 @@ import pickle
 import random
 import signal
 import sys
+import time
 import warnings
 
 import torch
@@ -135,7 +136,7 @@ def pickling_and_copying():
     optimizer = torch.optim.Adam(model.parameters())
 
     def look():
-        hooks = torch.nn.modules.module._has_any_global_hook(), len(model._forward_hooks)
+        hooks = torch.nn.modules.module._global_forward_pre_hooks, len(model._forward_hooks)
         seen.add(
             (
                 len(pickle.dumps(copy.deepcopy(model))) > 0,
@@ -189,15 +190,18 @@ def signals():
 
     signal.signal(signal.SIGALRM, preempt)
     optimizer = torch.optim.SGD(model.parameters())
-    for _ in range(20):
+    caught = 0
+    for _ in range(40):
         try:
+            deadline = time.monotonic() + 10
             signal.setitimer(signal.ITIMER_REAL, 0.01)
-            while True:
+            while time.monotonic() < deadline:
                 model(torch.ones(8))
                 optimizer.step()
         except Preempted:
-            pass
-    return len(saved)
+            caught += 1
+    torch.set_grad_enabled(True)  # the optimizer may have been cut short
+    return len(saved), caught
 
 
 class Samples(Dataset):
