@@ -116,9 +116,11 @@ class Collector:
 
     def freeze_survivors(self) -> None:
         """Call once, after set-up. Freezing again and again would keep garbage and invent growth."""
-        self.collect()
-        if self._may_freeze and len(unfrozen_objects()) > _WORTH_FREEZING:
-            gc.freeze()
+        try:
+            self.collect()
+        finally:  # a signal handler that raises often must not have this long collection repeated
+            if self._may_freeze and len(unfrozen_objects()) > _WORTH_FREEZING:
+                gc.freeze()
 
     def _on_collection(self, phase: str, details: dict[str, Any]) -> None:
         try:
