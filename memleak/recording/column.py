@@ -22,6 +22,8 @@ class Column:
         self._waiting = (self._waiting + 1) % self._stride
         if not self._waiting:
             cells = self._cells
+            if 2 * cells[0] + 1 == len(cells):  # a signal handler raised in the middle of the last fold
+                self._fold()
             end = 2 * cells[0] + 2
             cells[end - 1], cells[end] = self._step, self._lowest
             cells[0] = end // 2  # last, so that a reader needs no lock

@@ -11,3 +11,11 @@ def test_a_full_column_keeps_its_size_and_the_floor():
     steps, values = read_column(cells)
     assert 32 <= len(values) <= 64
     assert values == [7 * (step // 10) for step in steps]
+
+
+def test_a_fold_that_was_interrupted_is_made_up_for():
+    cells = memoryview(bytearray(8 * 9)).cast("q")
+    column = Column(cells)
+    cells[:] = array("q", [4, 0, 5, 1, 3, 2, 7, 3, 9])
+    column.add(4, 8)
+    assert read_column(cells) == ([1, 2, 4], [3, 7, 8])
