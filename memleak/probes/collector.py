@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from memleak.devices.base import TensorProbe
-from memleak.devices.registry import cpu_probe
 from memleak.model.stacks import raise_if_from_signal_handler
 
 # Python 3.12 starts with a few hundred frozen objects. More than this is the user's own freeze.
@@ -65,6 +64,8 @@ class Collector:
     freezes = 0  # after someone else's collections
 
     def __init__(self, probes: list[TensorProbe]) -> None:
+        from memleak.devices.registry import cpu_probe  # which imports torch, so a script must come first
+
         self.probes = probes
         self.collected: Counter[str] = Counter()  # by device
         self._before: list[tuple[TensorProbe, int]] = []
