@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from memleak.api import check, holders, measure
-    from memleak.artifacts.checkpoint.compaction import compact
-    from memleak.artifacts.checkpoint.inspection import inspect_checkpoint
+    from memleak.checkpoints.compaction import compact
+    from memleak.checkpoints.inspection import inspect_checkpoint
     from memleak.model import __version__ as __version__
-    from memleak.model.errors import CheckFailed, UsageError
     from memleak.model.results import Finding, Result
+    from memleak.system.errors import CheckFailed, UsageError
     from memleak.workload import record, scenario, step
 
 __all__ = [
@@ -33,10 +33,10 @@ __all__ = [
 # Imported on first use, so that the command line and the pytest plugin start without torch.
 _EXPORTS = {
     "api": ("check", "holders", "measure"),
-    "artifacts.checkpoint.compaction": ("compact",),
-    "artifacts.checkpoint.inspection": ("inspect_checkpoint",),
+    "checkpoints.compaction": ("compact",),
+    "checkpoints.inspection": ("inspect_checkpoint",),
     "model": ("__version__",),
-    "model.errors": ("CheckFailed", "UsageError"),
+    "system.errors": ("CheckFailed", "UsageError"),
     "model.results": ("Finding", "Result"),
     "workload": ("record", "scenario", "step"),
 }

@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
+from memleak.agent.diagnosis.breakdown.block import BlockExplainer
+from memleak.agent.diagnosis.holders import find_holders
+from memleak.agent.facts import draft_for
+from memleak.agent.probes import registry
+from memleak.agent.probes.base import Meter
+from memleak.agent.probes.collector import Collector
+from memleak.agent.probes.heap import native_heap_reader
+from memleak.agent.probes.tensors import existing_storages
+from memleak.agent.session import Session
+from memleak.agent.steps.stepping import run_steps
 from memleak.analysis.limits import require_measured
-from memleak.breakdown.block import BlockExplainer
-from memleak.devices import registry
-from memleak.devices.base import Meter
-from memleak.devices.tensors import existing_storages
-from memleak.diagnosis.holders import find_holders
+from memleak.capture.records import Plan
 from memleak.emulator.choice import require_configured_gpu
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.model.breakdown import Breakdown
-from memleak.model.errors import CheckFailed
 from memleak.model.results import HOLDERS, Result, Table, decide
-from memleak.probes.collector import Collector
-from memleak.probes.heap import native_heap_reader
-from memleak.recording.records import Plan
-from memleak.session.facts import draft_for
-from memleak.session.session import Session
-from memleak.session.stepping import run_steps
 from memleak.settings import Settings, load_settings
+from memleak.system.errors import CheckFailed
 
 Device = str | torch.device
 Step = Callable[[], Any] | Iterator[Any]

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from memleak.devices import registry
-from memleak.devices.base import Meter, TensorProbe
-from memleak.devices.cuda_history import is_native
+from memleak.agent.probes import registry
+from memleak.agent.probes.base import Meter, TensorProbe
+from memleak.agent.probes.cuda_history import is_native
+from memleak.agent.probes.host import HostProbe
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.emulator.launch import current_emulation
 from memleak.model.results import UNDECIDED, Result, decide
 from memleak.model.units import format_exact_bytes
-from memleak.probes.host import HostProbe
 
 _ELEMENTS = 300_001  # no multiple of any block size, so that rounding would show
 _MIB = 1024**2

@@ -9,17 +9,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from memleak.devices import KINDS
-from memleak.devices.cards import MAX_CARDS, parse_card
-from memleak.model.errors import UsageError, suggest
-from memleak.model.files import read_text
+from memleak.model.cards import MAX_CARDS, parse_card
 from memleak.model.results import RESOURCES
 from memleak.model.units import parse_share, parse_size
+from memleak.system.errors import UsageError, suggest
+from memleak.system.files import read_text
 
 EMULATED_CARD = "MEMLEAK_EMULATOR_CHOICE"  # in the environment of an emulated process
 UNDO_LOG = "MEMLEAK_UNDO_LOG"  # in that of a process whose changes to files may be taken back
 NO_GPU = "none"  # as `gpu`, it overrides a card that the configuration names
 VALUES = ("auto", "all", "none")
+# Besides the CPU. Each names a module in agent/probes that has the functions of `base.Kind`.
+DEVICE_KINDS = ("cuda", "sim")
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,8 @@ _seconds = _only(lambda n: type(n) in (int, float) and 0 < n < math.inf, "not a 
 
 
 def _device(value: Any) -> str:
-    name, known = str(value), ["auto", "cpu", *KINDS]
-    if not re.fullmatch(rf"auto|cpu(:0)?|({'|'.join(KINDS)})(:\d+)?", name):
+    name, known = str(value), ["auto", "cpu", *DEVICE_KINDS]
+    if not re.fullmatch(rf"auto|cpu(:0)?|({'|'.join(DEVICE_KINDS)})(:\d+)?", name):
         raise UsageError(f"unknown device {name!r}. {suggest(name.lower(), known)}")
     return name if name.startswith("cuda") else name.removesuffix(":0")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, SupportsFloat, TypeVar, overload
 
-from memleak.model.errors import UsageError, suggest
 from memleak.model.results import BUILT_IN_METRICS, KINDS, RESOURCES, RETAINED
 from memleak.settings import Settings
+from memleak.system.errors import UsageError, suggest
 
 F = TypeVar("F", bound=Callable[..., Any])
 MARK = "_memleak_scenario"

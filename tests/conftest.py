@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from memleak.emulator.launch import current_emulation
-from memleak.native.cache import cache_folder
+from memleak.system.native.cache import cache_folder
 
 # pytester gives each test a new home folder, in which everything would be compiled again.
 os.environ["MEMLEAK_CACHE_DIR"] = str(cache_folder())

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from memleak.processes.fork_server import adopt_orphans
+from memleak.supervisor.fork_server import adopt_orphans
 
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 

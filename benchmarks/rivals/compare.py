@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 from cleanup import clean_up_on_signals
 
-from memleak.processes.fork_server import kill_descendants
+from memleak.supervisor.fork_server import kill_descendants
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]

@@ -25,7 +25,7 @@ import torch
 from adapters import ADAPTERS, Answer, Step, repeat
 from cleanup import SIGNALS, clean_up_on_signals
 
-from memleak.processes.fork_server import kill_descendants
+from memleak.supervisor.fork_server import kill_descendants
 
 # Wide enough that only a runaway case is stopped, and no tool loses a verdict that it would reach.
 MAX_SECONDS = 240

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from memleak.analysis.growth import HEAPS, Suspect, describe_rate, find_suspects
 from memleak.analysis.heaps import PLAIN_RATE
 from memleak.analysis.trend import LEAST_STEPS, MIN_STEPS
+from memleak.capture.file import Recording
+from memleak.capture.records import Evidence, Status, Stop
 from memleak.model.results import COUNTED_RESOURCES, Series
 from memleak.model.units import format_bytes
-from memleak.recording.capture import Recording
-from memleak.recording.records import Evidence, Status, Stop
 from memleak.settings import Settings
 
 # Batches on their way to the parent move every counter of a helper, and its small leaks harm nobody.

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from memleak.analysis.measurement import Examined, examine
 from memleak.analysis.trend import MIN_STEPS
+from memleak.capture.file import Recording
+from memleak.capture.records import Child
 from memleak.model.results import Finding, Result
-from memleak.recording.capture import Recording
-from memleak.recording.records import Child
 
 
 def with_children(draft: Result, doubts: list[str], recordings: Sequence[Recording]) -> Examined:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from memleak.analysis.measurement import examine
+from memleak.capture.file import Recording
 from memleak.model.results import Finding, Result
-from memleak.recording.capture import Recording
 
 
 def with_evaluation(draft: Result, recording: Recording) -> Result:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
-from memleak.model.errors import UsageError, suggest
 from memleak.model.results import BUILT_IN_METRICS, PEAK_METRICS, Finding, Resource, Result, decide
 from memleak.model.units import format_exact_bytes, format_metric
+from memleak.system.errors import UsageError, suggest
 
 _Metrics = Mapping[str, float]
 

@@ -10,9 +10,9 @@ from memleak.analysis.growth import FRAGMENTATION_HINT, PATIENCE, RULES, describ
 from memleak.analysis.limits import limit_findings
 from memleak.analysis.staying import add_what_stays
 from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_STEPS, assess
+from memleak.capture.file import Recording
+from memleak.capture.records import Stop
 from memleak.model.results import Coverage, Finding, Result, Series
-from memleak.recording.capture import Recording
-from memleak.recording.records import Stop
 
 # Why memleak cut a run short. It is said beside a finding too.
 _CUT_SHORT = {

@@ -7,11 +7,11 @@ from statistics import median_low
 
 from memleak.analysis.limits import require_measured
 from memleak.analysis.verdict import judge
+from memleak.capture.file import Recording
+from memleak.capture.records import Cause, Ending, Plan
 from memleak.model.results import Result, decide
-from memleak.model.stacks import waits_for_other_ranks
 from memleak.model.units import format_bytes
-from memleak.recording.capture import Recording
-from memleak.recording.records import Cause, Ending, Plan
+from memleak.system.stacks import waits_for_other_ranks
 
 _OUTPUT_LINES = 10
 _PEAK_RATIO, _PEAK_BYTES = 1.25, 1024**2

@@ -10,8 +10,8 @@ from memleak.analysis.cases import Case, cases_of, current_suspects, final_suspe
 from memleak.analysis.growth import Suspect, describe_rate
 from memleak.analysis.heaps import HEAP_WARM_UP
 from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_ADAPTIVE_STEPS, MIN_STEPS
-from memleak.recording.capture import Recording
-from memleak.recording.records import Plan, Status, Stop
+from memleak.capture.file import Recording
+from memleak.capture.records import Plan, Status, Stop
 
 CHECK_SECONDS = 0.1  # between two checks of the time and the headroom, where memleak takes the steps
 _FIRST_REVIEW = 4

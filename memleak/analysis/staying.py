@@ -3,9 +3,9 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from memleak.capture.file import Recording
 from memleak.model.results import RETAINED, Finding, Holder, Result
 from memleak.model.units import format_bytes
-from memleak.recording.capture import Recording
 
 _NOTABLE_BYTES = 1024**2
 _HINT = "Drop or clear the name that holds it. A cache on a method keeps `self`, and with it the whole model."

@@ -7,9 +7,9 @@ from dataclasses import replace
 from memleak.analysis.children import with_children
 from memleak.analysis.evaluation import with_evaluation
 from memleak.analysis.measurement import examine
+from memleak.capture.file import BROKEN_OFF, UNSET, Recording
+from memleak.capture.records import Cause, Ending, Failure, Plan, Stop
 from memleak.model.results import UNDECIDED, Result, decide
-from memleak.recording.capture import BROKEN_OFF, UNSET, Recording
-from memleak.recording.records import Cause, Ending, Failure, Plan, Stop
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _EVENTS = {

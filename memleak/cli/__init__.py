@@ -9,8 +9,8 @@ import click
 
 from memleak.cli.streams import guard_standard_streams
 from memleak.model import __version__
-from memleak.model.errors import UsageError, suggest
-from memleak.model.text import printable
+from memleak.system.errors import UsageError, suggest
+from memleak.system.text import printable
 
 COMMANDS = (
     "list", "run", "watch", "gate", "diff", "fit", "emulate", "inspect", "compact", "report", "doctor",

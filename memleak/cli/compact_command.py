@@ -17,7 +17,7 @@ def command(source: str, target: str, outputs: Outputs) -> None:
     IN is a file or a folder. It is never changed, and none of its code is run. OUT appears only once it
     is complete and verified.
     """
-    from memleak.artifacts.checkpoint.publishing import compact_path
+    from memleak.checkpoints.publishing import compact_path
     from memleak.settings import load_settings
 
     outputs.finish(compact_path(Path(source), Path(target), load_settings()))

@@ -18,8 +18,8 @@ def command(old: Path, new: Path, tolerance: tuple[str, ...], outputs: Outputs) 
 
     Both are files written by --json. If both were measured with --breakdown, it names the lines that changed.
     """
-    from memleak.analysis.differences import compare_results
     from memleak.analysis.limits import refuse_typos
+    from memleak.gate.differences import compare_results
     from memleak.model.documents import load_report
     from memleak.render.paths import Shortener
     from memleak.settings import load_settings

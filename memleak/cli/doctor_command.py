@@ -6,7 +6,7 @@ import click
 
 from memleak.cli.options import with_emulator_options
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
+from memleak.system.errors import UsageError
 
 
 @click.command("doctor")

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from memleak.cli.options import WRITE_FILES, with_emulator_options
-from memleak.model.errors import UsageError
+from memleak.system.errors import UsageError
 
 
 @click.command("emulate", context_settings={"allow_interspersed_args": False})
@@ -29,9 +29,9 @@ def command(arguments: tuple[str, ...], lists_cards: bool, write_files: bool, **
     from memleak.cli.supervising import protecting_files
     from memleak.emulator.choice import chosen_emulation
     from memleak.emulator.launch import enter
-    from memleak.processes.fork_server import Task
     from memleak.settings import load_settings
     from memleak.supervisor.supervisor import Supervisor
+    from memleak.system.tasks import Task
 
     if lists_cards:
         _show_cards()
@@ -49,7 +49,7 @@ def command(arguments: tuple[str, ...], lists_cards: bool, write_files: bool, **
         advice = " Put python in front of a script." if arguments[0].endswith(".py") else ""
         raise UsageError(f"Cannot run {arguments[0]}: {cause}.{advice}")
     enter(emulation)
-    task = Task("memleak.processes.fork_server:execute", (arguments,), {"MEMLEAK_EMULATOR_ANNOUNCES": "all"})
+    task = Task("memleak.supervisor.fork_server:execute", (arguments,), {"MEMLEAK_EMULATOR_ANNOUNCES": "all"})
     with (
         protecting_files(settings.updated(write_files=write_files or None)) as undo,
         Supervisor(captures=None, stdout=None, undo=undo) as supervisor,
@@ -66,7 +66,7 @@ def command(arguments: tuple[str, ...], lists_cards: bool, write_files: bool, **
 
 
 def _show_cards() -> None:
-    from memleak.devices.cards import CARDS, MIB
+    from memleak.model.cards import CARDS, MIB
 
     click.echo(f"{'card':<10} {'MiB':>7}  {'capability':>10}  {'multiprocessors':>15}  product")
     for card in CARDS.values():

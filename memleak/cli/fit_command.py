@@ -7,8 +7,8 @@ import click
 
 from memleak.cli.options import show_output_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
 from memleak.model.units import parse_size
+from memleak.system.errors import UsageError
 
 _HEADROOM = "Leave this much for the CUDA context and libraries.  [default: 1GiB if emulated, else 0]"
 
@@ -47,9 +47,9 @@ def command(
     """
     from memleak.analysis.limits import refuse_typos
     from memleak.cli.supervising import protecting_files, supervising_workloads
-    from memleak.fitting.fitter import Fitter
-    from memleak.fitting.span import parse_span
-    from memleak.fitting.target import Target
+    from memleak.fit.fitter import Fitter
+    from memleak.fit.span import parse_span
+    from memleak.fit.target import Target
     from memleak.settings import load_settings
 
     if len(vary) != 1:

@@ -9,8 +9,8 @@ import click
 
 from memleak.cli.options import as_arguments, parse_pairs, show_output_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
-from memleak.model.outputs import require_output
+from memleak.system.errors import UsageError
+from memleak.system.outputs import require_output
 
 
 @click.command("gate")
@@ -36,14 +36,14 @@ def command(
 
     Without a TARGET it takes `targets` from [tool.memleak] in pyproject.toml.
     """
-    from memleak.analysis.baselines import Comparison, load_baseline
     from memleak.analysis.limits import refuse_typos, require_measured
     from memleak.cli.supervising import protecting_files, supervising_workloads
     from memleak.emulator.choice import emulate_if_asked
+    from memleak.gate import gating
+    from memleak.gate.baselines import Comparison, load_baseline
     from memleak.model.environment import torch_version
-    from memleak.runner import gating
-    from memleak.runner.suite import find_workloads
     from memleak.settings import load_settings
+    from memleak.supervisor.suite import find_workloads
 
     margins = parse_pairs("tolerance", [item if "=" in item else f"default={item}" for item in tolerance])
     configured = load_settings().updated(baseline=baseline, tolerance=margins)

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
 from memleak.model.results import Result
+from memleak.system.errors import UsageError
 
 
 @click.command("inspect")
@@ -24,10 +24,10 @@ def command(
 
     Each PATH is a file or a folder. A checkpoint fails when its waste is over both thresholds.
     """
-    from memleak.artifacts.checkpoint.discovery import checkpoints_at
-    from memleak.artifacts.checkpoint.duplicates import DuplicateFinder
-    from memleak.artifacts.checkpoint.formats import format_of
-    from memleak.artifacts.checkpoint.inspection import inspect_each, unread_results, unreadable_result
+    from memleak.checkpoints.discovery import checkpoints_at
+    from memleak.checkpoints.duplicates import DuplicateFinder
+    from memleak.checkpoints.formats import format_of
+    from memleak.checkpoints.inspection import inspect_each, unread_results, unreadable_result
     from memleak.settings import load_settings
 
     settings = load_settings().updated(**thresholds)
@@ -36,7 +36,7 @@ def command(
 
     def inspect(path: Path) -> list[Result]:
         if path.is_file() and format_of(path) == "pickle" and not path.name.endswith(".metadata"):
-            from memleak.artifacts.snapshot import summarise
+            from memleak.snapshots.inspection import summarise
 
             return summarise(path, Path(since) if since else None)
         if since:

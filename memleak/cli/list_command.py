@@ -9,7 +9,7 @@ import click
 @click.command("list")
 def command() -> None:
     """Show the built-in scenarios."""
-    from memleak.runner.targets import built_ins, summary_of
+    from memleak.targets import built_ins, summary_of
 
     width = min(shutil.get_terminal_size().columns, 110)
     for name, path in built_ins().items():

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from memleak.model.errors import UsageError
-from memleak.model.outputs import Occupied, require_output
+from memleak.system.errors import UsageError
+from memleak.system.outputs import Occupied, require_output
 
 _EMULATOR_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"metavar": "CARD[:SIZE]", "help": "Emulate this card, such as h100 or h100:40GiB."},

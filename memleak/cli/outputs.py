@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from memleak.cli.options import check_output, output_option, with_options
-from memleak.model.errors import UsageError
 from memleak.model.results import Report, Result, exit_code
+from memleak.system.errors import UsageError
 
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": "a standalone HTML page"}
 

@@ -7,7 +7,7 @@ import click
 
 from memleak.cli.options import capture_option, show_output_option, snapshot_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
+from memleak.system.errors import UsageError
 
 
 @click.command("run")
@@ -33,8 +33,8 @@ def command(
     from memleak.analysis.limits import refuse_typos, require_measured
     from memleak.cli.supervising import protecting_files, supervising_workloads
     from memleak.emulator.choice import emulate_if_asked
-    from memleak.runner.suite import find_workloads, run_workload
     from memleak.settings import load_settings
+    from memleak.supervisor.suite import find_workloads, run_workload
 
     configured = load_settings()
     refuse_typos(configured.updated(**flags).limits)

@@ -9,15 +9,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
+from memleak.capture.file import UNSET
+from memleak.capture.records import Plan
 from memleak.emulator.launch import current_emulation
 from memleak.model.results import FORESEEABLE_STEPS, Result
-from memleak.model.text import printable
-from memleak.recording.capture import UNSET
-from memleak.recording.records import Plan
-from memleak.runner.suite import PRELOAD
 from memleak.settings import Settings
 from memleak.supervisor.kept import require_unused
+from memleak.supervisor.suite import PRELOAD
 from memleak.supervisor.supervisor import Supervisor
+from memleak.system.text import printable
 from memleak.undo.library import leave_outer_log
 from memleak.undo.log import UndoLog
 

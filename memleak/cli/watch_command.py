@@ -11,7 +11,7 @@ import click
 
 from memleak.cli.options import capture_option, snapshot_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
-from memleak.model.errors import UsageError
+from memleak.system.errors import UsageError
 
 
 @click.command("watch", context_settings={"allow_interspersed_args": False})
@@ -42,15 +42,15 @@ def command(
     """
     from memleak.analysis.limits import refuse_typos, require_measured
     from memleak.analysis.ranks import Outcome, merge
+    from memleak.capture.records import Plan
     from memleak.cli.supervising import protecting_files, warn_of_leak
     from memleak.emulator.choice import emulate_if_asked
-    from memleak.processes.fork_server import Task
-    from memleak.processes.ranks import own_rank, quiet_flight_recorder, rank_environments
-    from memleak.recording.records import Plan
     from memleak.settings import load_settings
     from memleak.supervisor.exchange import Exchange
     from memleak.supervisor.kept import require_unused
     from memleak.supervisor.supervisor import Supervisor
+    from memleak.system.ranks import own_rank, quiet_flight_recorder, rank_environments
+    from memleak.system.tasks import Task
 
     configured, rank = dataclasses.replace(load_settings(), steps=None), own_rank()
     settings = configured.updated(**flags)
@@ -64,7 +64,7 @@ def command(
     limits = [*flags["limits"]]
     plan = Plan(script, settings, "The script", True, step_on, rank, saves, dump, shared_limits=limits)
     environment = {} if rank is None else quiet_flight_recorder()
-    task = Task("memleak.watch.job:run_script", (arguments, is_module), environment)
+    task = Task("memleak.agent.steps.script_job:run_script", (arguments, is_module), environment)
 
     def report(outcomes: list[Outcome]) -> int:
         results = merge(outcomes, plan)

@@ -7,10 +7,10 @@ from importlib import metadata
 from pathlib import Path
 
 from memleak.emulator import stubs
-from memleak.model.errors import UsageError
-from memleak.native.cache import cache_folder, ensure_built, key_of
-from memleak.native.compiler import BuildError, compile_library, find_compiler
-from memleak.native.installation import Installation, installed_torch
+from memleak.system.errors import UsageError
+from memleak.system.native.cache import cache_folder, ensure_built, key_of
+from memleak.system.native.compiler import BuildError, compile_library, find_compiler
+from memleak.system.native.installation import Installation, installed_torch
 
 DRIVER = "libmemleak-driver.so"
 NO_CARD = "no-card"  # has a driver for the real cuDNN, which from 9.28 does not load without one

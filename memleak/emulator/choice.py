@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from memleak.emulator.launch import Emulation, World, current_emulation, enter
-from memleak.model.errors import UsageError
-from memleak.processes.ranks import own_rank
 from memleak.settings import NO_GPU, Settings
+from memleak.system.errors import UsageError
+from memleak.system.ranks import own_rank
 
 _SWITCHED_OFF = "MEMLEAK_EMULATOR_OFF"  # tells `check`, which reads the settings again
 _FLAGS = ("gpus", "values", "world_size", "rank")  # that mean nothing without a card

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from memleak.emulator.launch import Emulation, card_environment, current_emulation, environment_for
-from memleak.model.errors import UsageError
 from memleak.model.results import UNDECIDED, Finding, Result, decide
+from memleak.system.errors import UsageError
 
 WORKLOADS = (
     "mlp", "mixed_precision", "checkpointing", "transformer", "attention", "cross_entropy", "embedding",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from memleak.emulator.launch import CUDNN_DRIVER
-from memleak.native.installation import installed_torch
+from memleak.system.native.installation import installed_torch
 
 _SECONDS = 60
 _TENSOR_CORE, _DOWN_CONVERTS, _NONDETERMINISTIC = 0, 1, 4  # cuDNN's numerical notes

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from memleak.devices.cards import Card, parse_card
-from memleak.model.errors import UsageError
-from memleak.processes.ranks import LONE_RANK, rank_environments
+from memleak.model.cards import Card, parse_card
 from memleak.settings import EMULATED_CARD
+from memleak.system.errors import UsageError
+from memleak.system.ranks import LONE_RANK, rank_environments
 
 CUDNN_DRIVER = "MEMLEAK_EMULATOR_CUDNN_DRIVER"
 _TORCH_SETTINGS = {

@@ -9,8 +9,8 @@ from collections import Counter
 from types import FrameType
 
 from memleak.model.results import Values
-from memleak.model.stacks import is_harness_file, is_user_file, stack_of
 from memleak.model.units import format_bytes
+from memleak.system.stacks import is_harness_file, is_user_file, stack_of
 
 _SHOWN = 4  # subjects in one note
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from memleak.native.compiler import run_tool
-from memleak.native.installation import Installation
+from memleak.system.native.compiler import run_tool
+from memleak.system.native.installation import Installation
 
 _SONAME = re.compile(r"lib(cu(?!tlass)|nv|nccl)\S+")
 _FUNCTION = re.compile(

@@ -13,9 +13,9 @@ import cattrs
 from cattrs.cols import list_structure_factory, mapping_structure_factory
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-from memleak.model.errors import UsageError, suggest
-from memleak.model.files import read_text
 from memleak.model.results import SCHEMA, Report, Result
+from memleak.system.errors import UsageError, suggest
+from memleak.system.files import read_text
 
 T = TypeVar("T")
 _Hook = Callable[[Any, Any], Any]

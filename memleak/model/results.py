@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from memleak import model
 from memleak.model.breakdown import Breakdown
-from memleak.model.errors import CheckFailed
+from memleak.system.errors import CheckFailed
 
 SCHEMA = 1
 

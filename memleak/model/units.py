@@ -3,7 +3,7 @@
 import math
 import re
 
-from memleak.model.errors import UsageError, suggest
+from memleak.system.errors import UsageError, suggest
 
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):

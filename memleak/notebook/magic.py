@@ -11,10 +11,10 @@ from IPython.display import display
 
 import memleak.render.notebook  # noqa: F401  # so that a result displays itself
 from memleak.emulator.choice import require_configured_gpu
-from memleak.model.errors import UsageError, suggest
 from memleak.model.results import RETAINED
 from memleak.notebook.cell import cell_number, compile_cell
 from memleak.settings import Settings, load_settings
+from memleak.system.errors import UsageError, suggest
 
 _METRICS = ("peak_bytes", RETAINED)
 _HELP = """Measure a cell: its peak of tensor bytes, and what it leaves behind under which name.

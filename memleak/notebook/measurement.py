@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from memleak.agent.diagnosis.notebook_names import OUTPUT, TRACEBACK
+from memleak.agent.diagnosis.peaks import PeakTracer
+from memleak.agent.facts import draft_for
+from memleak.agent.failures import failure_of
+from memleak.agent.probes import registry
+from memleak.agent.retention import Retention
 from memleak.analysis.limits import limit_findings
 from memleak.analysis.staying import with_holders
 from memleak.api import Usage, measuring
-from memleak.devices import registry
-from memleak.diagnosis.notebook_names import OUTPUT, TRACEBACK
-from memleak.diagnosis.peaks import PeakTracer
 from memleak.emulator.labels import omissions_so_far, with_emulation
 from memleak.model.results import RETAINED, Holder, Result, Site, Table, decide
-from memleak.session.facts import draft_for
-from memleak.session.failures import failure_of
-from memleak.session.retention import Retention
 from memleak.settings import Settings
 
 _CLEAR_FRAMES = "`import sys, traceback; traceback.clear_frames(sys.last_traceback)`"

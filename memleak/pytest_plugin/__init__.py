@@ -94,7 +94,7 @@ class _Plugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._config.option.collectonly and any(map(is_measured, session.items)):
-            from memleak.devices.registry import cpu_probe
+            from memleak.agent.probes.registry import cpu_probe
 
             cpu_probe()  # before any fixture makes a tensor
 

@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 
 from memleak.model.documents import to_plain
-from memleak.model.errors import UsageError
 from memleak.model.results import UNDECIDED, Result, decide
 from memleak.pytest_plugin import RESULTS
 from memleak.pytest_plugin.fixture import Probe
@@ -19,6 +18,7 @@ from memleak.pytest_plugin.markers import read_markers
 from memleak.pytest_plugin.measured_test import MeasuredTest
 from memleak.pytest_plugin.suite import suite_of
 from memleak.render.text import describe
+from memleak.system.errors import UsageError
 
 
 @contextlib.contextmanager

@@ -6,10 +6,10 @@ from typing import Any
 import pytest
 
 from memleak.emulator.choice import emulate_if_asked
-from memleak.model.errors import UsageError
 from memleak.pytest_plugin import PROTECTION
 from memleak.pytest_plugin.protection import Protection
 from memleak.settings import UNDO_LOG, load_settings
+from memleak.system.errors import UsageError
 from memleak.undo.library import leave_outer_log
 
 

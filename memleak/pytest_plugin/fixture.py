@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from memleak import api
-from memleak.devices import registry
+from memleak.agent.probes import registry
 from memleak.emulator.launch import ranks_in_job
-from memleak.model.errors import UsageError, suggest
 from memleak.model.results import Result
 from memleak.pytest_plugin.measured_test import result_of_usage
 from memleak.pytest_plugin.suite import suite_of
+from memleak.system.errors import UsageError, suggest
 
 _CHECK_OPTIONS = ("device", "steps", "warmup", "max_time", "limits", "tolerate", "ignore", "strict")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
-from memleak.model.errors import UsageError, suggest
 from memleak.model.units import parse_size
 from memleak.pytest_plugin import option
 from memleak.settings import Settings
+from memleak.system.errors import UsageError, suggest
 
 _ARGUMENTS = {
     "memleak": ("steps", "device", "limits", "warmup", "max_time", "tolerate", "ignore", "strict"),

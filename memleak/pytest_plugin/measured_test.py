@@ -8,23 +8,23 @@ from pathlib import Path
 import pytest
 import torch
 
+from memleak.agent.diagnosis.peaks import PeakTracer
+from memleak.agent.facts import draft_for
+from memleak.agent.failures import failure_of
+from memleak.agent.probes import registry
+from memleak.agent.retention import Retention
+from memleak.agent.session import Session
 from memleak.analysis.limits import limit_findings, require_measured
 from memleak.analysis.staying import with_holders
 from memleak.api import Usage, measuring
-from memleak.artifacts.saves import with_saved_checkpoints
-from memleak.devices import registry
-from memleak.diagnosis.peaks import PeakTracer
+from memleak.capture.records import Plan, Stop
+from memleak.checkpoints.saves import with_saved_checkpoints
 from memleak.emulator.labels import with_card, with_emulation
 from memleak.emulator.launch import ranks_in_job
 from memleak.model.results import PEAK_METRICS, RETAINED, UNDECIDED, Result, Site, decide
 from memleak.pytest_plugin.bookkeeping import Rewinder
 from memleak.pytest_plugin.markers import MarkerOptions
 from memleak.pytest_plugin.suite import suite_of
-from memleak.recording.records import Plan, Stop
-from memleak.session.facts import draft_for
-from memleak.session.failures import failure_of
-from memleak.session.retention import Retention
-from memleak.session.session import Session
 
 _SUITE_SECONDS = 1  # under --memleak-all, a test that is flat is not repeated for longer
 _Attempt = contextlib.AbstractContextManager[None]

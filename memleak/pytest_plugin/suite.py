@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from memleak.analysis.baselines import Comparison, Entry, kind_of, load_baseline
 from memleak.emulator.launch import emulated_card
+from memleak.gate.baselines import Comparison, Entry, kind_of, load_baseline
 from memleak.model.environment import torch_version
-from memleak.model.errors import UsageError
-from memleak.model.outputs import require_output
 from memleak.pytest_plugin import REPORTS, option
 from memleak.settings import Settings, load_settings
+from memleak.system.errors import UsageError
+from memleak.system.outputs import require_output
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Suite:
         entries = self.comparison.entries_for(name, emulated_card()) if self.comparison else {}
         if not entries:
             return None
-        from memleak.devices import registry
+        from memleak.agent.probes import registry
 
         # Under `auto`, a test that leaves the GPU alone is judged on the CPU.
         fallback = entries.get("cpu") if device == "auto" else None
@@ -49,7 +49,7 @@ def suite_of(config: pytest.Config) -> Suite:
 def _read(config: pytest.Config) -> Suite:
     settings = load_settings(config.rootpath).updated(device=option(config, "device") or None)
     if settings.device not in ("auto", "cpu"):
-        from memleak.devices import registry
+        from memleak.agent.probes import registry
 
         registry.activate(settings.device)
     reports = {name: str(path) for name in REPORTS if (path := option(config, name))}

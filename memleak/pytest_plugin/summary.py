@@ -7,16 +7,16 @@ from typing import Any
 
 import pytest
 
-from memleak.analysis.baselines import entry_of, kind_of_result, update_baseline
 from memleak.emulator.launch import ranks_in_job
+from memleak.gate.baselines import entry_of, kind_of_result, update_baseline
 from memleak.model.documents import from_plain
 from memleak.model.environment import describe_environment, torch_version
-from memleak.model.errors import UsageError
 from memleak.model.results import Report, Result
-from memleak.model.text import printable, without_commands
 from memleak.pytest_plugin import PROTECTION
 from memleak.pytest_plugin.suite import suite_of
 from memleak.render import terminal, write_reports
+from memleak.system.errors import UsageError
+from memleak.system.text import printable, without_commands
 
 
 def _report_of(reported: dict[str, list[Any]]) -> Report:

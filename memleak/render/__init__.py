@@ -6,12 +6,12 @@ from importlib import import_module
 from pathlib import Path
 
 from memleak.model.documents import dump_report
-from memleak.model.errors import UsageError
-from memleak.model.files import write_text
-from memleak.model.outputs import is_job_summary, require_output
 from memleak.model.results import Report
-from memleak.model.text import without_commands
 from memleak.render.paths import Shortener
+from memleak.system.errors import UsageError
+from memleak.system.files import write_text
+from memleak.system.outputs import is_job_summary, require_output
+from memleak.system.text import without_commands
 
 
 def write_reports(report: Report, paths: Mapping[str, str]) -> None:

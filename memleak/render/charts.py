@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from memleak.model.results import Result, Series
-from memleak.model.text import printable
 from memleak.model.units import format_bytes, parse_size
 from memleak.render.axis import Axis
 from memleak.render.trends import faulty_series
 from memleak.render.wording import metric_label, metric_value, split_variant, title_of
+from memleak.system.text import printable
 
 # A point takes about 30 bytes, so curves share a budget. None needs more points than a chart has pixels.
 _PAGE_POINTS, _FEWEST_POINTS, _MOST_POINTS = 10_000, 200, 1000

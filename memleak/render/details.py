@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from memleak.model.results import COUNTED_RESOURCES, FORESEEABLE_STEPS, RETAINED, Finding, Result, Site
-from memleak.model.text import printable
 from memleak.render import peaks, wording
 from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import first_rows, metric_label, metric_value, printable_lines, short_path
+from memleak.system.text import printable
 
 # A graph's first line may be the one that stores it, which allocates nothing.
 _SITE_VERBS = {

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from memleak.model.results import Result, Table
-from memleak.model.text import printable
 from memleak.render import wording
 from memleak.render.trends import BARS, result_sparkline
 from memleak.render.wording import first_rows, metric_change, metric_label, metric_value
+from memleak.system.text import printable
 
 # Each sort of result has a verdict table of its own, known by its first metric. Metric name to heading.
 _HEADLINE_METRICS = (

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from memleak.model.results import Report, Result
-from memleak.model.text import printable
 from memleak.render.details import details_of
 from memleak.render.text import describe
 from memleak.render.wording import environment_of, split_variant, status_of, title_of
+from memleak.system.text import printable
 
 _COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from memleak.model.breakdown import REST, Breakdown
-from memleak.model.text import printable
 from memleak.model.units import format_bytes
 from memleak.render.grids import Column, Grid
 from memleak.render.wording import MOST_ROWS, short_path
+from memleak.system.text import printable
 
 _LEAST_SHARE = 0.02  # of the peak, for a module to have a row in a table
 _MOST_SOURCE = 70

@@ -15,12 +15,12 @@ from rich.table import Table
 from rich.text import Text
 
 from memleak.model.results import Report, Result
-from memleak.model.text import without_commands
 from memleak.render.details import details_of
 from memleak.render.grids import Grid, verdict_grids
 from memleak.render.text import INDENT, PART_GAP, Line, Role, detail_lines
 from memleak.render.trends import ASCII_BARS, BARS
 from memleak.render.wording import Tone, caveats, status_of, tally, title_of
+from memleak.system.text import without_commands
 
 _HUES: dict[Tone, str] = {"good": "green", "caught": "cyan", "bad": "red", "unsure": "yellow", "quiet": "dim"}
 _ROLES: dict[Role, str] = {"plain": "", "statement": "", "place": "blue", "source": "italic", "aside": "dim"}

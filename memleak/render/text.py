@@ -6,10 +6,10 @@ from typing import Literal
 
 from memleak import model
 from memleak.model.results import Result
-from memleak.model.text import without_commands
 from memleak.render.details import Details, Fact, Item, details_of, list_metrics
 from memleak.render.grids import Grid
 from memleak.render.wording import caveats, device_of, status_of, title_of
+from memleak.system.text import without_commands
 
 Role = Literal["plain", "statement", "trend", "place", "source", "aside"]
 INDENT = " " * 6

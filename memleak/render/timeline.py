@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from memleak.model.breakdown import CATEGORIES, Breakdown
-from memleak.model.text import printable
 from memleak.model.units import format_bytes
 from memleak.render.axis import Axis
+from memleak.system.text import printable
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 # What stays through the step lies at the bottom.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from memleak.model.results import HOLDERS, Coverage, Report, Result
-from memleak.model.text import printable
 from memleak.model.units import format_bytes, format_exact_bytes, format_metric
+from memleak.system.text import printable
 
 T = TypeVar("T")
 Tone = Literal["good", "caught", "bad", "unsure", "quiet"]

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from memleak.analysis.ranks import Outcome
+from memleak.capture.records import Cause, Ending
 from memleak.model.documents import from_plain, to_plain
 from memleak.model.results import Result
-from memleak.recording.records import Cause, Ending
 
 _GRACE_SECONDS = 5  # for the others to report, once one rank has failed
 _IMPORT_SECONDS = 300  # at the least, since every rank reads torch from the disk at once

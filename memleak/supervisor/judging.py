@@ -6,9 +6,9 @@ from dataclasses import replace
 from memleak.analysis.ranks import Outcome, outcome_of
 from memleak.analysis.review import log
 from memleak.analysis.verdict import unjudged
-from memleak.model.faults import describe_fault
-from memleak.recording.records import Ending, Plan
+from memleak.capture.records import Ending, Plan
 from memleak.supervisor.tree import Tree
+from memleak.system.faults import describe_fault
 
 
 def judge_ended(plan: Plan, tree: Tree | None, ending: Ending) -> Outcome:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from memleak.analysis.limits import require_measured
 from memleak.analysis.ranks import merge, outcome_of
-from memleak.model.errors import UsageError
-from memleak.model.files import require_writable
+from memleak.capture.folder import MAIN, Folder
 from memleak.model.results import Report
-from memleak.recording.folder import MAIN, Folder
+from memleak.system.errors import UsageError
+from memleak.system.files import require_writable
 
 
 def require_unused(root: Path, rank: int | None) -> Path:

@@ -7,10 +7,10 @@ from collections.abc import Container
 
 import psutil
 
+from memleak.capture.file import Capture
+from memleak.capture.folder import Folder
+from memleak.capture.records import Child, Plan, Status
 from memleak.model.results import UNDECIDED, Result
-from memleak.recording.capture import Capture
-from memleak.recording.folder import Folder
-from memleak.recording.records import Child, Plan, Status
 
 _START_UP_SECONDS = 5  # any program grows while it loads
 _SAMPLES_PER_RUN = 24  # as for the heaps

@@ -16,20 +16,21 @@ import psutil
 from memleak.analysis.ranks import Outcome
 from memleak.analysis.review import in_lockstep
 from memleak.analysis.verdict import judge
-from memleak.devices.host_memory import available_bytes
+from memleak.capture.file import BROKEN_OFF, DOORBELL
+from memleak.capture.folder import Folder, read_stack
+from memleak.capture.records import Cause, Ending, Plan
 from memleak.emulator.launch import current_emulation, lone_rank
 from memleak.model.environment import describe_environment
-from memleak.model.faults import announce_fault, describe_fault
-from memleak.model.outputs import require_output
 from memleak.model.results import Result
-from memleak.processes.fork_server import STACK_SIGNAL, START_UP_STACK, Task
-from memleak.processes.launcher import Launcher, Signals
-from memleak.recording.capture import BROKEN_OFF, DOORBELL
-from memleak.recording.folder import Folder, read_stack
-from memleak.recording.records import Cause, Ending, Plan
+from memleak.supervisor.fork_server import START_UP_STACK
 from memleak.supervisor.judging import judge_ended
+from memleak.supervisor.launcher import Launcher, Signals
 from memleak.supervisor.start_up import StartUp
 from memleak.supervisor.tree import Tree
+from memleak.system.faults import announce_fault, describe_fault
+from memleak.system.host_memory import available_bytes
+from memleak.system.outputs import require_output
+from memleak.system.tasks import STACK_SIGNAL, Task
 from memleak.undo.folder import Undone
 from memleak.undo.log import UndoLog
 

@@ -8,11 +8,11 @@ import psutil
 from memleak.analysis.growth import PATIENCE
 from memleak.analysis.review import Instruction, Reviewer
 from memleak.analysis.trend import LEAST_STEPS
+from memleak.capture.file import Recording, answer, fits_as_answer, read_capture, read_header
+from memleak.capture.folder import MAIN, Folder
+from memleak.capture.records import Plan, Status
 from memleak.emulator.labels import with_card
 from memleak.model.results import UNDECIDED, Result
-from memleak.recording.capture import Recording, answer, fits_as_answer, read_capture, read_header
-from memleak.recording.folder import MAIN, Folder
-from memleak.recording.records import Plan, Status
 from memleak.supervisor.outside import OutsideSampler
 
 _MOST_ENDED = 128  # captures of children that are kept; those with the fewest steps go first

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from memleak.model.results import Result
-from memleak.model.text import printable
 from memleak.render.wording import set_aside_in
+from memleak.system.text import printable
 from memleak.undo.history import History
 from memleak.undo.restore import Restorer
 

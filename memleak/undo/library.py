@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from memleak.model.errors import UsageError
-from memleak.native.cache import cache_folder, ensure_built, key_of
-from memleak.native.compiler import BuildError, compile_library
 from memleak.settings import UNDO_LOG
+from memleak.system.errors import UsageError
+from memleak.system.native.cache import cache_folder, ensure_built, key_of
+from memleak.system.native.compiler import BuildError, compile_library
 
 _NAME = "libmemleak-undo.so"
 _HERE = Path(__file__).parent

@@ -12,9 +12,9 @@ from typing import IO
 
 import psutil
 
-from memleak.model.errors import UsageError
-from memleak.processes.ranks import own_rank
 from memleak.settings import UNDO_LOG
+from memleak.system.errors import UsageError
+from memleak.system.ranks import own_rank
 from memleak.undo.folder import HEARTBEAT_SECONDS, LogFolder, Undone, is_unused
 from memleak.undo.library import leave_outer_log, log_children
 from memleak.undo.recovery import PREFIX, home_for_read_only

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from memleak.native.cache import cache_folder
+from memleak.system.native.cache import cache_folder
 
 PREFIX = ".memleak-"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from memleak.model.files import replacing
+from memleak.system.files import replacing
 from memleak.undo.history import Contents, File, History, Original
 from memleak.undo.weights import may_hold_weights
 

@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from memleak.artifacts.checkpoint.formats import format_of
-from memleak.artifacts.checkpoint.recognition import CHECKPOINT_NAME, is_checkpoint
-from memleak.model.errors import UsageError
+from memleak.checkpoints.formats import format_of
+from memleak.checkpoints.recognition import CHECKPOINT_NAME, is_checkpoint
+from memleak.system.errors import UsageError
 
 _MODEL_FILE = re.compile(r".*\.(onnx|onnx[._]data|gguf|distcp|pt2|pte|nemo|keras|msgpack|index\.json)")
 _POINTER = re.compile(

@@ -1,8 +1,8 @@
 """Captures with made-up series."""
 
+from memleak.capture.file import Capture
+from memleak.capture.records import Plan, Status
 from memleak.model.results import UNDECIDED, Result
-from memleak.recording.capture import Capture
-from memleak.recording.records import Plan, Status
 from memleak.settings import Settings
 
 

@@ -7,9 +7,9 @@ from support import python
 
 PRELUDE = """
 import json, os, sys, threading, torch
-from memleak.devices.base import Meter
-from memleak.devices.registry import cpu_probe, probe_for
-from memleak.model.stacks import stack_of
+from memleak.agent.probes.base import Meter
+from memleak.agent.probes.registry import cpu_probe, probe_for
+from memleak.system.stacks import stack_of
 
 made = []
 
@@ -230,7 +230,7 @@ def test_frames_are_left_alone_once_python_is_exiting():
 def test_without_the_right_layout_it_counts_and_says_that_sites_are_missing(layouts):
     outcomes = program(
         f"""
-        from memleak.devices import cpu
+        from memleak.agent.probes import cpu
 
         right, outcomes = cpu._FRAME_LAYOUTS[sys.version_info[:2]], []
         for layout in {layouts}:

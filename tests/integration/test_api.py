@@ -11,7 +11,7 @@ import torch
 from support import needs_sim, run, write
 
 import memleak
-from memleak.diagnosis import tensor_growth
+from memleak.agent.diagnosis import tensor_growth
 
 
 def leaking_step():
@@ -144,7 +144,7 @@ def test_memleak_finds_no_leak_in_itself(tmp_path):
         tmp_path / "own.py",
         """
         import gc, memleak, psutil
-        from memleak.probes.host import HostProbe
+        from memleak.agent.probes.host import HostProbe
 
         long = memleak.check(lambda: None, steps=100_000)
         assert (long.verdict, long.steps) == ("pass", 100_000), long

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from memleak.analysis.baselines import load_baseline, update_baseline
-from memleak.model import files
-from memleak.model.errors import UsageError
+from memleak.gate.baselines import load_baseline, update_baseline
+from memleak.system import files
+from memleak.system.errors import UsageError
 
 WRITER = """
 import pathlib, sys
-from memleak.analysis.baselines import Entry, update_baseline
+from memleak.gate.baselines import Entry, update_baseline
 print(flush=True)
 sys.stdin.read()
 for number in range(15):

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import memleak
-from memleak.artifacts.snapshot import summarise
-from memleak.devices import cuda, registry
+from memleak.agent.probes import cuda, registry
+from memleak.agent.session import Session
+from memleak.agent.steps.stepping import run_steps
+from memleak.capture.records import Plan
 from memleak.emulator.launch import current_emulation
-from memleak.recording.records import Plan
-from memleak.session.session import Session
-from memleak.session.stepping import run_steps
 from memleak.settings import Settings
+from memleak.snapshots.inspection import summarise
 
 pytestmark = pytest.mark.cuda
 MIB = 2**20
@@ -207,7 +207,7 @@ def test_nvml_fails_a_run_only_when_the_memory_is_surely_ours(monkeypatch, liste
         allocate(8)
         assert driver.cuMemAlloc_v2(ctypes.byref(outside, 8 * next(taken)), ctypes.c_size_t(2 * MIB)) == 0
 
-    monkeypatch.setattr("memleak.devices.nvml._sees_host_pids", lambda: False)
+    monkeypatch.setattr("memleak.agent.probes.nvml._sees_host_pids", lambda: False)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
     driver, outside, taken = ctypes.CDLL("libcuda.so.1"), (ctypes.c_uint64 * 256)(), itertools.count()
     result = check(step)

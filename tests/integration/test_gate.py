@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import measured, memleak, write
 
-from memleak.analysis.baselines import Baseline, Comparison, entry_of, load_baseline
+from memleak.gate.baselines import Baseline, Comparison, entry_of, load_baseline
 from memleak.model.results import Result
 from memleak.settings import Settings
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import ROOT, files_in, measured, memleak, only_finding, write
 
-from memleak.model.errors import UsageError
-from memleak.model.outputs import require_output
+from memleak.system.errors import UsageError
+from memleak.system.outputs import require_output
 
 FORMATS = ["json", "junit", "markdown", "html"]
 ALL_REPORTS = [part for name in FORMATS for part in (f"--{name}", f"out.{name}")]

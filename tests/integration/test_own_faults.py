@@ -80,7 +80,7 @@ def test_a_fault_at_any_stage_of_the_supervisor_leaves_the_script_alone(
 
 @slow
 def test_a_fault_inside_the_script_s_process_is_said_once_and_outlasts_the_timeout(project, bare):
-    fault = "memleak.recording.sampler.Sampler.sample_tensors = None; memleak.step(); time.sleep(12)"
+    fault = "memleak.agent.probes.sampler.Sampler.sample_tensors = None; memleak.step(); time.sleep(12)"
     done = memleak("watch", "--timeout", 10, "--json", "out.json", "train.py", fault, cwd=project)
     assert (done.code, done.out, (project / "model.pt").read_bytes()) == (1, "half\ndone\n", bare)
     (result,) = json.loads((project / "out.json").read_text())["results"]

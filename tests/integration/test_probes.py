@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import WORKLOADS, measured, memleak, needs_sim, only_finding, python, run, write
 
-PROBE_NAME = "from memleak.devices import registry; print(registry.cpu_probe().name)"
+PROBE_NAME = "from memleak.agent.probes import registry; print(registry.cpu_probe().name)"
 NO_COMPILER = {"CXX": "no-such-compiler"}
 
 
@@ -21,7 +21,7 @@ def test_the_allocator_counts_across_threads_and_forks(tmp_path):
         tmp_path,
         """
         import os, signal, threading, torch, memleak
-        from memleak.devices import registry
+        from memleak.agent.probes import registry
 
         torch.set_num_threads(1)
         stop, kept = threading.Event(), []
@@ -157,7 +157,7 @@ def test_sim_computes_what_the_cpu_does(tmp_path):
         """
         import copy, io, pytest, torch, memleak
         from torch import nn
-        from memleak.devices import sim
+        from memleak.agent.probes import sim
 
         sim.register()
         reference = nn.Sequential(
@@ -203,7 +203,7 @@ def test_doctor_proves_the_probes():
 
 def test_doctor_notices_a_probe_that_sees_nothing(monkeypatch):
     from memleak import doctor
-    from memleak.devices import base, registry
+    from memleak.agent.probes import base, registry
 
     monkeypatch.setattr(registry.cpu_probe(), "_take_reading", lambda reset_peak: base.Reading(0, 0, 0))
     result = next(doctor.examine_machine())

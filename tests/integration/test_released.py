@@ -8,7 +8,7 @@ import pytest
 from checkpoint import samples
 from support import ROOT, measured, run
 
-from memleak.recording.capture import SCHEMA
+from memleak.capture.file import SCHEMA
 
 FORMATS = ROOT / "tests" / "formats"
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 from support import MEMLEAK, measured, memleak, only_finding, run, write
 
-from memleak.model.errors import UsageError
 from memleak.model.results import Result, exit_code
 from memleak.model.units import parse_size
 from memleak.settings import Tolerance, load_settings
+from memleak.system.errors import UsageError
 
 MARKED = """
     import memleak, torch

@@ -66,7 +66,7 @@ def test_the_scripts_failure_is_its_own(habit, cause):
     done = watch(habit, flags=["--timeout", 12] if habit == "hang" else [])
     assert (done.code, done.result["verdict"], done.result["steps"]) == (3, "error", 170)
     assert cause in done.result["reason"]
-    assert "in misbehave" in done.result["traceback"] and "memleak/watch" not in done.result["traceback"]
+    assert "in misbehave" in done.result["traceback"] and "memleak/agent" not in done.result["traceback"]
 
 
 def test_steps_can_be_marked_by_hand():

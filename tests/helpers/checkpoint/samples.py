@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 from hypothesis import strategies as st
 
-from memleak.artifacts.checkpoint.contents import View
+from memleak.checkpoints.contents import View
 from memleak.cli import main
 
 Pair = namedtuple("Pair", "first second")

@@ -14,10 +14,10 @@ from checkpoint.samples import number, run, sliced, write_zip
 from safetensors.torch import save, save_file
 
 import memleak
-from memleak.artifacts.checkpoint import limits
-from memleak.artifacts.checkpoint.inspection import inspect_folder
-from memleak.artifacts.checkpoint.publishing import compact_path
-from memleak.artifacts.checkpoint.unpickler import Call, Global, load_inert
+from memleak.checkpoints import limits
+from memleak.checkpoints.inspection import inspect_folder
+from memleak.checkpoints.publishing import compact_path
+from memleak.checkpoints.unpickler import Call, Global, load_inert
 from memleak.settings import Settings
 
 

@@ -14,9 +14,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import memleak
-from memleak.artifacts.checkpoint import gather, rewriting, staging
-from memleak.artifacts.checkpoint.footprint import Footprint
-from memleak.artifacts.checkpoint.publishing import compact_path
+from memleak.checkpoints import gather, rewriting, staging
+from memleak.checkpoints.footprint import Footprint
+from memleak.checkpoints.publishing import compact_path
 from memleak.settings import Settings
 
 
@@ -198,7 +198,7 @@ def test_kill_while_writing_leaves_nothing(source):
     before = files_in(source.parent)
     preamble = """
 import os
-from memleak.artifacts.checkpoint import rewriting
+from memleak.checkpoints import rewriting
 def gather(stream, part):
     yield bytes(100_000)
     os.kill(os.getpid(), 9)
@@ -210,7 +210,7 @@ rewriting.gather = gather
 
 KILLED_IN_THE_LAST_FILE = """
 import os, sys
-from memleak.artifacts.checkpoint import publishing
+from memleak.checkpoints import publishing
 from memleak.cli import main
 if sys.argv[1] == "named":
     del os.O_TMPFILE

@@ -12,7 +12,7 @@ from checkpoint.samples import Tagged, Wrapper, assert_same_state, assortment, s
 from hypothesis import given, settings
 
 import memleak
-from memleak.devices import sim
+from memleak.agent.probes import sim
 
 
 def wasted(state, tmp_path):
@@ -157,8 +157,8 @@ def test_bad_arguments():
 _BETWEEN_DEVICES = """
 import sys, torch, memleak
 from torch.utils._python_dispatch import TorchDispatchMode
-from memleak.artifacts.checkpoint import transfer
-from memleak.devices import sim
+from memleak.checkpoints import transfer
+from memleak.agent.probes import sim
 
 name = sys.argv[1]
 if name == "sim":

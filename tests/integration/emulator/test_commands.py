@@ -10,11 +10,11 @@ import torch
 from support import WORKLOADS, measured, memleak, needs_emulator, only_finding, run, write
 
 from memleak import UsageError
-from memleak.devices.cards import CARDS, parse_card
 from memleak.emulator.choice import chosen_emulation
 from memleak.emulator.launch import Emulation
-from memleak.native.cache import cache_folder
+from memleak.model.cards import CARDS, parse_card
 from memleak.settings import Settings
+from memleak.system.native.cache import cache_folder
 
 JOB = """
     import torch

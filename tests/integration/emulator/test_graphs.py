@@ -9,7 +9,7 @@ from support import memleak as command
 from support import only_finding, write
 
 import memleak
-from memleak.artifacts.snapshot import summarise
+from memleak.snapshots.inspection import summarise
 
 pytestmark = pytest.mark.cuda
 MIB = 2**20

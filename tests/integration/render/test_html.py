@@ -9,8 +9,8 @@ from render.samples import MIB, healthy, leaking, report, series
 from support import memleak, needs_sim
 
 from memleak.model.documents import load_report
-from memleak.model.text import printable
 from memleak.render import html
+from memleak.system.text import printable
 
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 BUILT_INS = [

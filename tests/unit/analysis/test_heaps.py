@@ -7,8 +7,8 @@ from captures import capture_of, recording_of
 
 from memleak.analysis.heaps import steady_growth
 from memleak.analysis.verdict import judge
+from memleak.capture.records import Stop
 from memleak.model.results import Series
-from memleak.recording.records import Stop
 from memleak.settings import Settings
 
 ENDED = {"stop": Stop.ENDED}

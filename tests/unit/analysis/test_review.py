@@ -4,7 +4,7 @@ import pytest
 from captures import recording_of
 
 from memleak.analysis.review import Instruction, Reviewer, in_lockstep
-from memleak.recording.records import Stop
+from memleak.capture.records import Stop
 
 
 @pytest.mark.parametrize(("steps", "stop"), [(64, None), (128, Stop.SETTLED)])

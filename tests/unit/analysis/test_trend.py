@@ -9,7 +9,7 @@ import pytest
 
 from memleak.analysis.growth import Suspect
 from memleak.analysis.trend import MAX_STEPS, MIN_ADAPTIVE_STEPS, assess
-from memleak.recording.column import Column, read_column
+from memleak.capture.column import Column, read_column
 
 SEEDS = [*range(80), 525]
 MIB = 2**20

@@ -6,7 +6,7 @@ import pytest
 from captures import recording_of
 
 from memleak.analysis.verdict import judge
-from memleak.recording.records import Cause, Child, Ending, Failure, Stop
+from memleak.capture.records import Cause, Child, Ending, Failure, Stop
 
 MIB = 2**20
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from memleak.analysis import baselines
+from memleak.gate import baselines
 from memleak.model import results
 from memleak.model.documents import load_report, to_plain
 

@@ -3,9 +3,9 @@ from xml.etree import ElementTree
 from render import samples
 from render.samples import healthy, leaking, report
 
-from memleak.model.text import printable
 from memleak.render import junit
 from memleak.render.text import describe
+from memleak.system.text import printable
 
 
 def suite_of(*results):

@@ -4,8 +4,8 @@ from render import samples
 from render.samples import healthy, leaking, report
 
 from memleak.model.results import Table
-from memleak.model.text import printable
 from memleak.render import markdown
+from memleak.system.text import printable
 
 
 def tokens_of(*results):

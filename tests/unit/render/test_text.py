@@ -5,11 +5,11 @@ from render import samples
 from render.samples import growth, healthy, leaking, series
 
 from memleak.model.breakdown import Breakdown
-from memleak.model.errors import CheckFailed
 from memleak.model.results import Finding, Series, Site, Table
 from memleak.render.text import describe
 from memleak.render.trends import BARS, result_sparkline, series_at_fault, sparkline
 from memleak.render.wording import metric_change, split_variant
+from memleak.system.errors import CheckFailed
 
 
 def test_raise_for_findings_carries_the_whole_diagnosis():

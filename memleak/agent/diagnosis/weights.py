@@ -1,0 +1,134 @@
+"""Finds which names hold more than they did before, for growth that has no tensor blocks to look for."""
+
+import array
+import io
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from memleak.agent.diagnosis.hints import hint_for
+from memleak.agent.diagnosis.paths import Path, PathWriter, length_of
+from memleak.agent.diagnosis.walk import LEAVES, LocalName, Visit, Walk, find_roots, is_array, is_opaque_type
+from memleak.agent.probes.not_plain import NOT_PLAIN
+from memleak.agent.probes.tensors import is_node_type, is_tensor, storages_of
+from memleak.capture.records import Evidence
+
+# Rough sizes: the weights only rank the holders, and are never reported.
+_OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES, _HANDLE_BYTES = 64, 16, 500, 2048
+_WORTH_REMEMBERING = 256
+_DOMINANT = 0.6
+# These reserve room ahead and grow in rare jumps, so they are weighed by what they hold.
+BUFFERS: dict[type, Callable[[Any], int]] = {
+    bytearray: len,
+    array.array: lambda items: len(items) * items.itemsize,
+    io.BytesIO: lambda stream: 0 if stream.closed else stream.tell(),
+    io.StringIO: lambda stream: 0 if stream.closed else stream.tell(),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The bytes below each root by name and each object by address. It keeps no object alive."""
+
+    below: dict[int | str, int]
+    nodes: int
+    into_libraries: bool  # their globals were weighed too
+    not_plain: dict[int | str, int]  # the part of `below` that is no mere data
+
+
+class Growth(NamedTuple):
+    """The holders that have gained, and what they gained."""
+
+    paths: list[Path]
+    size: int
+    nodes: int  # of autograd
+    is_plain: bool
+
+
+def _key(visit: Visit) -> int | str:
+    return visit.name or id(visit.thing)
+
+
+def _flat_bytes(thing: Any) -> int:
+    return BUFFERS.get(type(thing), sys.getsizeof)(thing)
+
+
+def _own_bytes(thing: Any, targets: list[Any]) -> int:
+    if type(thing) in LEAVES or type(thing) in BUFFERS:
+        return _flat_bytes(thing)
+    if is_node_type(type(thing)):
+        return _NODE_BYTES
+    size = _HANDLE_BYTES if is_opaque_type(type(thing)) else _OBJECT_BYTES
+    size += _REFERENCE_BYTES * len(targets)
+    if is_tensor(thing):  # memory borrowed from NumPy or a buffer is heap, and cannot be resized
+        size += sum(storage.nbytes() for storage in storages_of(thing) if not storage.resizable())
+    if is_array(thing):
+        size += sys.modules["numpy"].ndarray.__sizeof__(thing)
+    return size + sum(_flat_bytes(target) for target in targets if type(target) in LEAVES)
+
+
+def _weigh(workload: object, into_libraries: bool, share: float = 1) -> tuple[Walk, Weights]:
+    walk, below, not_plain, nodes = Walk(share), Counter[int | str](), Counter[int | str](), 0
+    users, libraries = find_roots(workload)
+    libraries = [root for root in libraries if into_libraries or isinstance(root[0], LocalName)]
+    for roots in (users, libraries):
+        for visit, targets in walk.spread(roots, into_libraries=into_libraries and roots is libraries):
+            below[_key(visit)] += _own_bytes(visit.thing, targets)
+            nodes += is_node_type(type(visit.thing))
+    for visit in reversed(walk.visits.values()):
+        kind, key = type(visit.thing), _key(visit)
+        if issubclass(kind, NOT_PLAIN) or is_node_type(kind) or is_opaque_type(kind):
+            not_plain[key] = below[key]
+        if visit.parent is not None:
+            below[_key(visit.parent)] += below[key]
+            if key in not_plain:
+                not_plain[_key(visit.parent)] += not_plain[key]
+    return walk, Weights(below, nodes, into_libraries, not_plain)
+
+
+def weigh(workload: object, into_libraries: bool) -> Weights:
+    """Weigh the user's names and all locals, and the libraries' globals if asked."""
+    weights = _weigh(workload, into_libraries, share=0.5)[1]  # it has to be done again
+    large = {key: size for key, size in weights.below.items() if size >= _WORTH_REMEMBERING}
+    return Weights(large, weights.nodes, into_libraries, {})
+
+
+def add_growing_holders(evidence: Evidence, before: Weights, workload: object, least: float) -> Growth:
+    """Name the holders that gained `least` bytes or more."""
+    walk, after = _weigh(workload, before.into_libraries)
+    children = defaultdict(list)
+    for visit in walk.visits.values():
+        if after.below[_key(visit)] >= _WORTH_REMEMBERING:
+            children[id(visit.parent)].append(visit)
+
+    def gain(visit: Visit) -> int:
+        return after.below[_key(visit)] - before.below.get(_key(visit), 0)
+
+    def descend(visit: Visit) -> Visit:
+        """Follow the growth down to where it spreads out."""
+        for _ in range(40):
+            child = max(children[id(visit)], key=gain, default=None)
+            if child is None or gain(child) < _DOMINANT * gain(visit) or is_node_type(type(visit.thing)):
+                break
+            if _key(child) not in before.below and (length_of(visit.thing) or 0) > 16:
+                break
+            visit = child
+        return visit
+
+    # Leaked threads each bring a stack of library frames, which says nothing about who started them.
+    named = (root for root in children[id(None)] if not getattr(root.name, "is_of_threading", False))
+    roots, writer = sorted(named, key=gain, reverse=True)[:3], PathWriter()
+    growing = (root for root in roots if gain(root) >= max(least, 0.2 * gain(roots[0])))
+    holders = list(map(descend, growing))
+    paths = list(map(writer.write_from_root, holders))
+    evidence.retainers = list(dict.fromkeys(path.text for path in paths))
+    evidence.is_named = bool(paths)
+    if paths:
+        evidence.hint = hint_for(paths[0], walk.visits)
+        evidence.bound = paths[0].bound if all(path.bound for path in paths) else None
+    is_plain = bool(holders) and all(
+        after.not_plain.get(_key(v), 0) < after.below[_key(v)] / 4 for v in holders
+    )
+    return Growth(paths, sum(map(gain, holders)), after.nodes - before.nodes, is_plain)

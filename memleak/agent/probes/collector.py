@@ -1,0 +1,144 @@
+"""Runs the cycle collector cheaply, and counts the tensor bytes that only it frees."""
+
+import functools
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from memleak.agent.probes.base import TensorProbe
+from memleak.system.stacks import raise_if_from_signal_handler
+
+# Python 3.12 starts with a few hundred frozen objects. More than this is the user's own freeze.
+_INTERPRETERS_OWN = 2000
+# A collection costs about 0.1 ms per thousand objects that are not frozen.
+_WORTH_FREEZING = 2000
+_OLDEST = 2
+unfrozen_objects = gc.get_objects
+_clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
+
+
+def all_objects() -> list[Any]:
+    """Return the frozen objects too. Freezing again keeps garbage, so this is not for every step."""
+    if not gc.get_freeze_count():
+        return unfrozen_objects()
+    gc.unfreeze()
+    try:
+        return unfrozen_objects()
+    finally:
+        gc.freeze()
+
+
+@functools.cache
+def reveal_frozen_objects() -> None:
+    """Have the program's own searches of the heap see what memleak has frozen, as they would without it."""
+
+    def thawing(search: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        @functools.wraps(search)
+        def call(*args: Any, **kwargs: Any) -> list[Any]:
+            Collector.thaw()
+            found, own = search(*args, **kwargs), sys._getframe()
+            try:
+                return [one for one in found if one is not args and one is not own] if args else found
+            finally:
+                del own
+
+        return call
+
+    gc.get_objects, gc.get_referrers = thawing(gc.get_objects), thawing(gc.get_referrers)
+
+
+class Collector:
+    """A full collection takes 100 ms once torch is imported, and microseconds with old objects frozen.
+
+    Frozen garbage is never freed, so the heap is thawed for any full collection that someone else starts.
+    """
+
+    _has_frozen = False  # measurements nest, and only the outermost freezes
+    _has_refrozen = False  # the workload's objects too, after a full collection that someone else started
+    _is_ours = False
+    _is_thawed = False  # for the program's own search, until the next collection
+    has_inherited = False  # objects, from a parent that forked
+    freezes = 0  # after someone else's collections
+
+    def __init__(self, probes: list[TensorProbe]) -> None:
+        from memleak.agent.probes.registry import (
+            cpu_probe,
+        )  # which imports torch, so a script must come first
+
+        self.probes = probes
+        self.collected: Counter[str] = Counter()  # by device
+        self._before: list[tuple[TensorProbe, int]] = []
+        self._may_freeze = not Collector._has_frozen and gc.get_freeze_count() <= _INTERPRETERS_OWN
+        if self._may_freeze:
+            Collector._has_frozen = True
+            reveal_frozen_objects()
+            gc.freeze()
+        self._callback = cpu_probe().passing_on_errors(self._on_collection)
+        gc.callbacks.append(self._callback)
+
+    def close(self) -> None:
+        if self._callback not in gc.callbacks:
+            return
+        gc.callbacks.remove(self._callback)
+        if self._may_freeze:
+            Collector._has_frozen = Collector._has_refrozen = Collector._is_thawed = False
+            gc.unfreeze()
+
+    @staticmethod
+    def freeze_inherited() -> None:
+        """Call in a forked child. A collection writes to each object that it scans, which copies its page."""
+        Collector.has_inherited = Collector._has_frozen = True  # for good, so that no measurement thaws them
+        gc.freeze()
+
+    @staticmethod
+    def thaw() -> None:
+        if Collector._has_frozen:
+            gc.unfreeze()
+            Collector._is_thawed = Collector._has_refrozen = True
+
+    @staticmethod
+    def collect() -> None:
+        # The interpreter's attribute cache slowly fills with 4,096 strings, which would look like a leak.
+        _clear_type_cache()
+        Collector._is_ours = True
+        try:
+            gc.collect()
+        finally:
+            Collector._is_ours = False
+        if Collector._is_thawed:  # only now, or garbage would be frozen too
+            gc.freeze()
+            Collector._is_thawed, Collector.freezes = False, Collector.freezes + 1
+
+    @staticmethod
+    def recent_objects() -> list[Any]:
+        """Return at least the objects that the workload's steps made."""
+        return all_objects() if Collector._has_refrozen else unfrozen_objects()
+
+    def freeze_survivors(self) -> None:
+        """Call once, after set-up. Freezing again and again would keep garbage and invent growth."""
+        try:
+            self.collect()
+        finally:  # a signal handler that raises often must not have this long collection repeated
+            if self._may_freeze and len(unfrozen_objects()) > _WORTH_FREEZING:
+                gc.freeze()
+
+    def _on_collection(self, phase: str, details: dict[str, Any]) -> None:
+        try:
+            self._note_collection(phase, details)
+        except Exception as error:  # only the program's own go on to the program
+            raise_if_from_signal_handler(error)
+
+    def _note_collection(self, phase: str, details: dict[str, Any]) -> None:
+        if details["generation"] == _OLDEST and not self._is_ours:
+            # Code that calls gc.collect() itself has dealt with its cycles, so nothing is counted.
+            if self._may_freeze:
+                (gc.unfreeze if phase == "start" else gc.freeze)()
+                Collector._has_refrozen = True
+                Collector.freezes += phase == "stop"
+        elif phase == "start":
+            self._before = [(probe, probe.freed_bytes()) for probe in self.probes]
+        else:
+            for probe, before in self._before:
+                self.collected[probe.device] += max(0, probe.freed_bytes() - before)

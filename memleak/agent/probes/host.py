@@ -1,0 +1,76 @@
+"""Counters of the process: heaps, shared memory, descriptors, threads and children."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from memleak.agent.probes.collector import Collector
+from memleak.agent.probes.cuda import pinned_bytes
+from memleak.agent.probes.heap import native_heap_reader, python_heap_reader
+
+_SHARED_MAPPING = re.compile(rb"(?m)^(\w+)-(\w+) ...s \S+ \S+ \S+ +/(dev/shm/|dev/zero|memfd:|SYSV)")
+_MEMORY_TOTALS = Path("/proc/self/smaps_rollup")
+_STATUS = re.compile(rb"\n(VmRSS|RssShmem|Threads):\s*(\d+)")
+
+
+class HostProbe:
+    """Readers by series name. `heaps` has those that memleak's own work moves too."""
+
+    def __init__(self) -> None:
+        self._shared = (0, 0)  # resident KiB, and mapped bytes
+        self.heaps: dict[str, Callable[[], int]] = {"python": python_heap_reader()}
+        if native := native_heap_reader():
+            self.heaps["native"] = native
+        if Collector.has_inherited and _MEMORY_TOTALS.exists():
+            self.heaps["copied"] = _copied_bytes
+        self.readers: dict[str, Callable[[], int]] = {
+            "rss": lambda: 1024 * _status()[b"VmRSS"],
+            "fd": lambda: len(os.listdir("/proc/self/fd")),
+            "thread": lambda: _status()[b"Threads"],
+            "process": _count_children,
+            "shared": lambda: self._shared_bytes(_status().get(b"RssShmem")),
+        }
+
+    def read(self) -> dict[str, int]:
+        """Return all but the heaps, which this very call would disturb."""
+        status, pinned = _status(), pinned_bytes()
+        counters = {"rss": 1024 * status[b"VmRSS"], "fd": self.readers["fd"](), "thread": status[b"Threads"]}
+        counters |= {"process": _count_children(), "shared": self._shared_bytes(status.get(b"RssShmem"))}
+        return counters | {"pinned": pinned[0]} if pinned else counters
+
+    def _shared_bytes(self, resident: int | None) -> int:
+        """Mapped, not resident: a ring buffer that is slowly touched for the first time is no leak."""
+        # The list of mappings is slow to read, but gVisor has no resident figure to show a change by.
+        if resident != self._shared[0]:
+            spans = _SHARED_MAPPING.findall(Path("/proc/self/maps").read_bytes())
+            sizes = [(int(end, 16) - int(start, 16), file) for start, end, file in spans]
+            # Pinned memory is mapped from /dev/zero too, and has a series of its own.
+            _, pinned = pinned_bytes() or (0, 0)
+            pinned = min(pinned, sum(size for size, file in sizes if file == b"dev/zero"))
+            self._shared = (resident or 0, sum(size for size, _ in sizes) - pinned)
+        return self._shared[1]
+
+
+def _status() -> dict[bytes, int]:
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return {name: int(value) for name, value in _STATUS.findall(file.readall())}
+
+
+def _count_children() -> int:
+    try:  # a microsecond, where listing them takes milliseconds
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return 0
+    return len(psutil.Process().children(recursive=True))
+
+
+def _copied_bytes() -> int:
+    """Return a level that rises with each inherited page that a forked process no longer shares.
+
+    New memory raises both of the counters that it is made of, and a copied page only the first.
+    """
+    sizes = dict(re.findall(rb"(\w+): +(\d+)", _MEMORY_TOTALS.read_bytes()))
+    return 1024 * (int(sizes[b"Private_Dirty"]) - int(sizes[b"Anonymous"]))

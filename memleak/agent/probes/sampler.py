@@ -1,0 +1,157 @@
+"""Reads the probes between steps, and writes their series to a capture."""
+
+import math
+import random
+import sys
+from array import array
+from collections.abc import Callable
+
+from memleak.agent.probes import registry
+from memleak.agent.probes.base import TensorProbe
+from memleak.agent.probes.collector import Collector
+from memleak.agent.probes.host import HostProbe
+from memleak.agent.probes.not_plain import NotPlainCounter, count_not_plain
+from memleak.agent.probes.tensor_usage import TensorUsage
+from memleak.capture.file import Capture
+
+# The interval is this share of the steps so far, so the cost of these samples grows as log(steps).
+_SLOW_SAMPLES_PER_RUN = 24
+_SLOW_CAPACITY = 1024
+# Python 3.10 gives a function a cache on its 1,024th call, so any of our own work may take heap.
+_HAS_LATE_CODE_CACHES = sys.version_info < (3, 11)
+
+
+class Sampler:
+    """Create it before set-up. Steps count from `1 - warmup`, so that the first measured one is 1."""
+
+    def __init__(
+        self, capture: Capture, device: str, read_saves: Callable[[], dict[str, int]] | None
+    ) -> None:
+        """`read_saves` returns the size of each checkpoint that the workload has saved."""
+        self._capture, self._read_saves = capture, read_saves
+        self.host = HostProbe()
+        self.recorded: dict[str, float] = {}
+        self.usage: dict[str, TensorUsage] = {}
+        self.collector = Collector([])
+        self._jitter = random.Random(0)
+        self._own_heaps, self._last_heaps, self._heaps_before, self._heaps_after = (
+            array("q", [0] * len(self.host.heaps)) for _ in range(4)
+        )
+        for probe in (registry.probe_for(device), *registry.probes_in_use()):
+            self._follow(probe, is_late=capture.status.child is not None)
+        self.restart()
+
+    def restart(self) -> None:
+        """Count the steps from the start, and take all that was seen so far as set-up."""
+        self.step = -self._capture.plan.settings.warmup
+        self.next_slow = self._steps_cut = self._last_heap_step = self._slow_series = 0
+        self.are_heaps_disturbed = False
+        self._not_plain = NotPlainCounter()
+        self.recorded.clear()
+        self._capture.clear()
+        for usage in self.usage.values():
+            usage.restart()
+
+    def _follow(self, probe: TensorProbe, *, is_late: bool) -> None:
+        if probe.device not in self.usage:
+            self.usage[probe.device] = TensorUsage(probe, self._capture, is_late=is_late)
+            self.collector.probes.append(probe)
+            self._capture.publish()
+
+    def record(self, name: str, value: float) -> None:
+        if self.step >= 0:  # called during a step, so before that step is counted
+            best = self.recorded.get(name, -math.inf)
+            self.recorded[name] = value if math.isnan(value) or value > best else best
+
+    def _find_devices(self) -> None:
+        for probe in registry.started_probes():
+            if probe.device not in self.usage and probe.is_in_use():
+                self._follow(probe, is_late=True)
+
+    def sample_tensors(self) -> None:
+        if self.step >= self.next_slow or self.step <= 0:  # a device that is found late still has its peak
+            self._find_devices()
+        for usage in self.usage.values():
+            usage.sample(self.step)
+
+    def sample_end(self) -> dict[str, int]:
+        """Take up the peaks since the last step, and return the live bytes by device."""
+        self._find_devices()
+        return {device: usage.note_peak(self.step)[0] for device, usage in self.usage.items()}
+
+    def collect(self) -> None:
+        self.collector.collect()
+        for usage in self.usage.values():
+            usage.refresh(is_measuring=self._capture.status.stop is None)
+
+    def sample_slowly(self, *, skip_native: bool) -> None:
+        """Collect garbage, and read every counter that costs too much for each step."""
+        if not self._slow_series:
+            self.collector.freeze_survivors()
+        self._read_heaps(self._heaps_before)
+        known = self._slow_series
+        self._sample_counters()
+        self._add_heaps(skip_native)
+        # The heaps are the dearest to read, and only a new series or the list of saves takes any of them.
+        if self._slow_series != known or self._read_saves or _HAS_LATE_CODE_CACHES:
+            self._capture.publish()
+            self._note_own_heap()
+        # A fixed interval could beat against the workload's own period and show a slow climb.
+        interval = 1 + self.step / _SLOW_SAMPLES_PER_RUN
+        self.next_slow = self.step + max(1, round(interval * self._jitter.uniform(0.5, 1.5)))
+
+    def _sample_counters(self) -> None:
+        readings = {(name, "host"): value for name, value in self.host.read().items()}
+        for device, usage in self.usage.items():
+            readings["collected", device] = self.collector.collected[device]
+            readings |= {(name, device): value for name, value in usage.other_counters().items()}
+        if self._read_saves:
+            readings |= {("checkpoint", family): size for family, size in self._read_saves().items()}
+        for (name, device), value in readings.items():
+            self._capture.column(name, device, _SLOW_CAPACITY).add(self.step, value)
+        self._slow_series = len(readings)
+
+    def _add_heaps(self, skip_native: bool) -> None:
+        """Add the heaps' samples. A diagnosis fills them itself, so its steps are cut out of their series."""
+        if self.are_heaps_disturbed:
+            self._steps_cut = self.step - self._last_heap_step
+            self._not_plain.skip()
+        self._last_heap_step = self.step - self._steps_cut
+        counts = self._capture.column("not_plain", "host", _SLOW_CAPACITY)
+        for index, name in enumerate(self.host.heaps):
+            column = self._capture.column(name, "host", _SLOW_CAPACITY)
+            value = self._heaps_before[index] - self._own_heaps[index]
+            if self.are_heaps_disturbed:
+                self._own_heaps[index] += value - self._last_heaps[index]
+                continue
+            has_moved, self._last_heaps[index] = value != self._last_heaps[index], value
+            # A heap that is flat pays nothing for this.
+            if name == "python" and has_moved and (count := self._not_plain.read()) is not None:
+                counts.add(self._last_heap_step, count)
+            if not (skip_native and name == "native"):
+                column.add(self._last_heap_step, value)
+        self.are_heaps_disturbed = False
+
+    def do_own_work(self, work: Callable[[], None]) -> None:
+        """Call `work`, and keep the heap that it takes out of the workload's series."""
+        self._read_heaps(self._heaps_before)
+        before = count_not_plain()
+        work()
+        self._note_own_heap()
+        self._not_plain.leave_out(count_not_plain() - before)
+
+    def _note_own_heap(self) -> None:
+        self._read_heaps(self._heaps_after)
+        for index, after in enumerate(self._heaps_after):
+            self._own_heaps[index] += after - self._heaps_before[index]
+
+    def _read_heaps(self, into: "array[int]") -> None:
+        """Read them into an array, since one stray object for each reading would add up."""
+        self.collect()
+        for index, read in enumerate(self.host.heaps.values()):
+            into[index] = read()
+
+    def busiest_device(self) -> str:
+        """Return the GPU that the workload used most, or the CPU if it used none."""
+        used = [device for device, usage in self.usage.items() if usage.probe.is_gpu and usage.was_used]
+        return max(used, key=lambda device: max(self.usage[device].gauges), default="cpu")

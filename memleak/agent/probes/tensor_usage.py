@@ -1,0 +1,74 @@
+"""One device's tensor series and peak metrics."""
+
+from memleak.agent.probes.base import Meter, TensorProbe
+from memleak.capture.file import UNSET, Capture
+
+_CAPACITY = 4096
+_PEAK, _STEP_PEAK, _SETUP_PEAK, _RESIDENT = range(4)  # in the order of PEAK_METRICS
+
+
+class TensorUsage:
+    """Reads a probe on every step, and writes to the capture."""
+
+    def __init__(self, probe: TensorProbe, capture: Capture, *, is_late: bool) -> None:
+        """A device that `is_late` held nothing when measuring began, so its peak so far is the workload's."""
+        self.probe, self._is_late = probe, is_late
+        self._may_reset_peak = not capture.plan.is_script  # a script may read that counter itself
+        self.meter = Meter(probe, reset_peak=not is_late and (self._may_reset_peak or probe.keeps_own_peak))
+        self._zero = 0 if is_late else self.meter.start.live
+        self._sizes = capture.column("tensor", probe.device, _CAPACITY)
+        self._counts = capture.column("blocks", probe.device, _CAPACITY)
+        self.gauges = capture.gauges(probe.device)
+        self.live = self._most_needed = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Take all that was seen so far as set-up."""
+        self.gauges[_SETUP_PEAK] = max(self.gauges[_SETUP_PEAK], self.gauges[_PEAK])
+        self.gauges[_PEAK] = self.gauges[_STEP_PEAK] = UNSET
+
+    @property
+    def was_used(self) -> bool:
+        """Whether the workload allocated on this device. What the process did before does not count."""
+        return self._is_late or self.meter.saw_use()
+
+    @property
+    def headroom_needed(self) -> int:
+        """How far the peak lies above what is alive now."""
+        return max(0, self.gauges[_PEAK] - (Meter(self.probe, reset_peak=False).start.live - self._zero))
+
+    def note_peak(self, step: int) -> tuple[int, int]:
+        """Take up the peak since the last reading, and return the live bytes and blocks."""
+        meter, gauges = self.meter, self.gauges
+        if not meter.resets_peak:  # which is known only once CUDA has started
+            meter.resets_peak = self._may_reset_peak or self.probe.keeps_own_peak
+        live, peak, blocks = meter.read_counters()
+        live, peak = live - self._zero, peak - self._zero
+        highest = _PEAK if step > 0 else _SETUP_PEAK
+        if peak > gauges[highest]:
+            gauges[highest] = peak
+        if step > 0 and meter.resets_peak and peak - self.live >= gauges[_STEP_PEAK]:
+            gauges[_STEP_PEAK] = max(0, peak - self.live)
+        return live, blocks
+
+    def sample(self, step: int) -> None:
+        live, blocks = self.note_peak(step)
+        self.live = self.gauges[_RESIDENT] = live
+        self._sizes.add(step, live)
+        self._counts.add(step, blocks)
+
+    def refresh(self, *, is_measuring: bool) -> None:
+        """Take up what a collection has freed, so that the next step's rise starts from the true level."""
+        self.live = self.meter.read().live - self._zero
+        if is_measuring:
+            self.gauges[_RESIDENT] = self.live
+
+    def other_counters(self) -> dict[str, int]:
+        counters = self.probe.other_counters()
+        if "inactive_split" in counters:
+            # Reserved bytes that not even this run's busiest moment needed, which plain cache does not raise.
+            overhead = counters["allocated"] - self.live - self._zero  # rounding and workspaces
+            self._most_needed = max(self._most_needed, self.meter.highest + overhead)
+            usable = counters["reserved"] - counters.pop("private_idle", 0)
+            counters["stranded"] = max(0, usable - self._most_needed)
+        return counters

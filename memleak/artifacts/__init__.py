@@ -1,1 +1,0 @@
-"""Checkpoints and CUDA snapshots on disk: reading, measuring and compacting them."""

@@ -1,1 +1,0 @@
-"""Reads checkpoints without loading them, measures their bloat and removes it."""

@@ -1,1 +1,0 @@
-"""What a peak is made of. It runs in the measured process, and only when asked."""

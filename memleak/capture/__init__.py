@@ -1,0 +1,1 @@
+"""The file through which a measured process and its supervisor talk."""

@@ -1,0 +1,274 @@
+"""A capture: the memory-mapped file in which one process records. docs/architecture.md gives its layout."""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import json
+import mmap
+import os
+import resource
+import signal
+import struct
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from memleak.capture.column import Column, read_column
+from memleak.capture.records import Plan, Status
+from memleak.model.documents import from_plain, to_plain
+from memleak.model.results import PEAK_METRICS, Series
+from memleak.system.errors import UsageError
+from memleak.system.files import replacing
+
+T = TypeVar("T")
+SCHEMA = 1
+DOORBELL = signal.SIGURG  # wakes the supervisor, and is ignored by any process that has taken its ID
+UNSET = -(2**63)
+LOCK = "lock"
+_SIGNATURE = int.from_bytes(b"memleak\0", "little")
+_MOST_BYTES = 32 << 20  # enough for 64 GPUs; the file has only what is used
+_ANSWER_START, _ANSWER_END = 16, 4096  # in words
+BROKEN_OFF = 2  # as `is_paused`: a fault has ended the measuring, and the process runs on
+_COUNTS = ("blocks", "not_plain", "fd", "thread", "process", "retries", "ooms")
+_PATIENCE_SECONDS = 30  # of a script, whose work matters more than its measurement
+
+
+class Unanswered(ConnectionError):
+    """The supervisor is gone, has given up, or hangs."""
+
+    def __init__(self, *, is_supervised: bool) -> None:
+        super().__init__(f"memleak's supervisor {'did not answer' if is_supervised else 'had stopped'}")
+        self.is_supervised = is_supervised
+
+
+class Header(NamedTuple):
+    """The first words of a capture."""
+
+    signature: int
+    schema: int
+    pid: int
+    supervisor: int
+    step: int  # the last that was measured, or UNSET
+    beat: int  # when the process last made progress, in monotonic nanoseconds
+    is_paused: int  # memleak's own work is running
+    is_finished: int
+    question: int  # differs from `answer` while the process waits for its supervisor
+    answer: int
+    document: int  # the offset of the current `Document`
+
+
+_PID, _SUPERVISOR, _STEP, _BEAT, _IS_PAUSED, _IS_FINISHED, _QUESTION, _ANSWER, _DOCUMENT = range(2, 11)
+
+
+@dataclass
+class Document:
+    """The part of a capture that is JSON. It gives the offsets of the rest."""
+
+    plan: Plan
+    status: Status
+    columns: list[tuple[str, str, int]] = field(default_factory=list)  # name, device and offset
+    gauges: dict[str, int] = field(default_factory=dict)  # by device: a word for each of PEAK_METRICS
+
+
+class Recording:
+    """The contents of a capture at one moment: all that the analysis is given."""
+
+    def __init__(self, document: Document, cells: memoryview) -> None:
+        self._document, self._cells = document, cells
+        self.plan, self.status = document.plan, document.status
+        self.header = Header(*cells[: len(Header._fields)])
+        self.steps = max(0, self.header.step)
+
+    @functools.cached_property
+    def series(self) -> list[Series]:
+        """Every series that has samples, with the judged device's tensor bytes in front."""
+        found = [
+            Series(name, device, "count" if name in _COUNTS else "bytes", *read_column(self._cells[start:]))
+            for name, device, start in self._document.columns
+            if self._cells[start]
+        ]
+        return sorted(found, key=lambda one: (one.name, one.device) != ("tensor", self.status.facts.device))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        start = self._document.gauges.get(self.status.facts.device or "")
+        gauges = zip(PEAK_METRICS, self._cells[start:] if start else (), strict=False)
+        return {name: value for name, value in gauges if value != UNSET} | self.status.facts.metrics
+
+
+class Capture:
+    """The measured process's side. Without a path it lies in private memory, and has no supervisor."""
+
+    def __init__(self, plan: Plan, status: Status, path: Path | None = None, supervisor: int = 0) -> None:
+        self.plan, self.status, self.path, self.supervisor = plan, status, path, supervisor
+        self._document = Document(plan, status)
+        self._columns: dict[tuple[str, str], Column] = {}
+        self._slots, self._end = [(0, 0), (0, 0)], 0
+        if path is None:
+            self._map(mmap.mmap(-1, _MOST_BYTES, flags=mmap.MAP_PRIVATE))
+            return
+        with replacing(path, is_durable=False) as temporary:
+            self._file = temporary.open("w+b", buffering=0)
+            limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+            size = _MOST_BYTES if limit == resource.RLIM_INFINITY else min(_MOST_BYTES, limit // 8 * 8)
+            self._file.truncate(size)  # Python maps no more than the file has
+            memory = mmap.mmap(self._file.fileno(), size)
+            self._file.truncate(0)
+            self._map(memory)
+            self.publish()
+
+    def _map(self, memory: mmap.mmap) -> None:
+        self._cells = memoryview(memory).cast("q")
+        self._allocate(_ANSWER_END)
+        struct.pack_into("5q", memory, 0, _SIGNATURE, SCHEMA, os.getpid(), self.supervisor, UNSET)
+
+    def _allocate(self, words: int) -> int:
+        if self._end + words > len(self._cells):
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+        if self.path:  # on a full disk, a mapped page that was not reserved would end the process
+            os.posix_fallocate(self._file.fileno(), 8 * self._end, 8 * words)
+        self._end += words
+        return self._end - words
+
+    def column(self, name: str, device: str, capacity: int) -> Column:
+        """Return the column of a series. A new one is seen by others after the next `publish`."""
+        if (name, device) not in self._columns:
+            start = self._allocate(1 + 2 * capacity)
+            self._columns[name, device] = Column(self._cells[start : self._end])
+            self._document.columns.append((name, device, start))
+        return self._columns[name, device]
+
+    def gauges(self, device: str) -> memoryview:
+        """Return the words that hold a device's PEAK_METRICS."""
+        start = self._document.gauges[device] = self._allocate(len(PEAK_METRICS))
+        return self._cells[start : self._end]
+
+    def change_plan(self, plan: Plan) -> None:
+        self.plan = self._document.plan = plan
+
+    def clear(self) -> None:
+        for column in self._columns.values():
+            column.clear()
+
+    def beat(self, step: int) -> None:
+        self._cells[_STEP], self._cells[_BEAT] = step, time.monotonic_ns()
+
+    def pause(self, is_paused: bool) -> None:
+        if self._cells[_IS_PAUSED] != BROKEN_OFF:
+            self._cells[_IS_PAUSED], self._cells[_BEAT] = is_paused, time.monotonic_ns()
+
+    def break_off(self, fault: str) -> None:
+        """Say that no more samples will come. The header has room for that even if the disk is full."""
+        self._cells[_IS_PAUSED], self.status.fault = BROKEN_OFF, fault
+        with contextlib.suppress(Exception):
+            self.publish()
+
+    def publish(self) -> None:
+        """Write the document. Two slots take turns, so a kill at any moment leaves one that is whole."""
+        if self.path:
+            data = _encode(self._document)
+            if len(data) > 8 * self._slots[1][1]:
+                self._slots[1] = (self._allocate(len(data) // 4), len(data) // 4)
+            self._slots.reverse()
+            start = self._slots[0][0]
+            self._cells[start:].cast("B")[: len(data)] = data
+            self._cells[_DOCUMENT] = start
+
+    def finish(self) -> None:
+        """Tell the supervisor that the capture is complete. What was printed comes before the report."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        self.publish()
+        self.pause(False)
+        self._cells[_IS_FINISHED] = True
+        self._ring()
+
+    def close(self) -> None:
+        """Release the file, for a process that goes on. Its mapping goes with the last column."""
+        if self.path:
+            self._file.close()
+
+    def ask(self, kind: type[T]) -> T:
+        """Publish, and wait for the supervisor's answer. Raise `Unanswered` if none comes."""
+        self.publish()
+        cells, rounds = self._cells, 0
+        cells[_QUESTION] += 1
+        while cells[_ANSWER] != cells[_QUESTION]:
+            is_late = self.plan.is_script and rounds > 1000 * _PATIENCE_SECONDS
+            if is_late or (rounds % 100 == 0 and not self._ring()):
+                raise Unanswered(is_supervised=is_late)
+            time.sleep(0.001)
+            rounds += 1
+        return _decode(kind, cells[_ANSWER_START:])
+
+    def _ring(self) -> bool:
+        """Wake the supervisor, and say whether there is one."""
+        with contextlib.suppress(OSError):
+            if self.supervisor and self.path and is_supervised(self.path.parent) is not False:
+                os.kill(self.supervisor, DOORBELL)
+                return True
+        return False
+
+    def recording(self) -> Recording:
+        return Recording(self._document, self._cells)
+
+
+def is_supervised(folder: Path) -> bool | None:
+    """Say whether a supervisor holds the lock of a folder of captures. None where there are no locks."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        return False if isinstance(error, FileNotFoundError) else None
+    return False
+
+
+def _encode(value: object) -> bytes:
+    text = json.dumps(to_plain(value)).encode()
+    return struct.pack("q", len(text)) + text
+
+
+def _decode(kind: type[T], cells: memoryview) -> T:
+    return from_plain(kind, json.loads(bytes(cells[1:].cast("B")[: cells[0]])), strict=False)
+
+
+def read_header(path: Path) -> Header:
+    with path.open("rb", buffering=0) as file:
+        return Header(*memoryview(file.read(8 * len(Header._fields))).cast("q"))
+
+
+def read_capture(path: Path) -> Recording:
+    """Read the capture of a process that is running, or that has ended in any way."""
+    for _ in range(5):  # its process may be writing the document
+        try:
+            cells = memoryview(path.read_bytes()).cast("q")
+            if cells[0] == _SIGNATURE and cells[1] <= SCHEMA:
+                recording = Recording(_decode(Document, cells[cells[_DOCUMENT] :]), cells)
+                if all(len(one.steps) == len(one.values) for one in recording.series):
+                    return recording
+            is_newer = cells[1] > SCHEMA and cells[0] == _SIGNATURE
+            problem = "is from a newer memleak" if is_newer else "is damaged"
+        except OSError as error:
+            problem = f"cannot be read: {error.strerror}"
+        except (ValueError, TypeError, IndexError):
+            problem = "is damaged or cut short"
+    raise UsageError(f"The capture {path} {problem}.")
+
+
+def fits_as_answer(value: object) -> bool:
+    return len(_encode(value)) <= 8 * (_ANSWER_END - _ANSWER_START)
+
+
+def answer(path: Path, question: int, value: object) -> None:
+    """Give a waiting process its answer. This is the only write by anyone but that process."""
+    if not fits_as_answer(value):
+        raise ValueError("the answer would overwrite the capture's samples")
+    with path.open("r+b", buffering=0) as file:
+        os.pwrite(file.fileno(), _encode(value), 8 * _ANSWER_START)
+        os.pwrite(file.fileno(), struct.pack("q", question), 8 * _ANSWER)

@@ -1,0 +1,70 @@
+"""The folder that holds the captures of one rank of one job."""
+
+import contextlib
+import faulthandler
+import fcntl
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from memleak.capture.file import LOCK, SCHEMA, Capture, Recording, is_supervised, read_capture
+from memleak.capture.records import Cause, Ending, Plan, Status
+from memleak.model.documents import read_document, to_plain
+from memleak.system.files import write_text
+from memleak.system.stacks import Frame, is_harness_file
+from memleak.system.tasks import STACK_SIGNAL
+
+MAIN = "main.capture"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Has the main process's capture, one for each child, the last stack and the ending."""
+
+    path: Path
+    supervisor: int = 0
+
+    def new_capture(self, plan: Plan, status: Status, name: str = MAIN) -> Capture:
+        return Capture(plan, status, self.path / name, self.supervisor)
+
+    def dump_stacks_here(self) -> None:
+        """Have this process write its stack when it crashes, or gets STACK_SIGNAL."""
+        descriptor = os.open(self.path / "stack.txt", os.O_WRONLY | os.O_CREAT, 0o666)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(descriptor, all_threads=False)
+        faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
+
+    def last_stack(self) -> list[Frame]:
+        """Return the program's own frames of the main thread, which is dumped last."""
+        return read_stack(self.path / "stack.txt")
+
+    def lock(self) -> IO[bytes]:
+        """Return a file that shows, for as long as it is open, that a supervisor is at work."""
+        file = (self.path / LOCK).open("wb")
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        return file
+
+    def write_ending(self, ending: Ending) -> None:
+        write_text(self.path / "ending.json", json.dumps({"schema": SCHEMA, **to_plain(ending)}))
+
+    def read_ending(self) -> Ending:
+        if is_supervised(self.path):
+            return Ending(Cause.NOTHING)
+        if not (path := self.path / "ending.json").exists():
+            return Ending(Cause.LOST)
+        return read_document(path, Ending, what="ending", schema=SCHEMA, strict=False)
+
+    def read_captures(self) -> tuple[Recording, list[Recording]]:
+        """Return the main process's recording, and those of its children."""
+        children = (path for path in sorted(self.path.glob("*.capture")) if path.name != MAIN)
+        return read_capture(self.path / MAIN), [read_capture(path) for path in children if path.exists()]
+
+
+def read_stack(file: Path) -> list[Frame]:
+    dump = file.read_text(errors="replace") if file.exists() else ""
+    frames = re.findall(r'  File "([^<].*)", line (\d+) in (.+)', re.split("[Tt]hread 0x", dump)[-1])
+    return [(file, int(line), name) for file, line, name in frames if not is_harness_file(file)]

@@ -1,0 +1,1 @@
+"""Reads, measures and compacts checkpoints, without executing them."""

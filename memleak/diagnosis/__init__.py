@@ -1,1 +1,0 @@
-"""Allocation sites and retainer paths, for a run that looks wrong."""

@@ -1,0 +1,1 @@
+"""Searches for the largest value that fits a card."""

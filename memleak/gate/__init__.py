@@ -1,0 +1,1 @@
+"""Compares results with a baseline, or with each other."""

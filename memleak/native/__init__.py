@@ -1,1 +1,0 @@
-"""Builds memleak's C++ against the installed torch. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Probes read counters. They judge nothing."""

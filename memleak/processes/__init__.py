@@ -1,1 +1,0 @@
-"""Starts, signals and ends the processes of a job. Nothing here knows of verdicts, or imports torch."""

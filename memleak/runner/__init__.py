@@ -1,1 +1,0 @@
-"""Finds workloads by their targets, and runs each in a process of its own."""

@@ -1,0 +1,1 @@
+"""Reads the snapshots of CUDA's allocator."""

@@ -1,0 +1,1 @@
+"""Files, stacks, errors and the machine: plumbing that both sides use."""

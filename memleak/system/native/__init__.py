@@ -1,0 +1,1 @@
+"""Builds memleak's C++ libraries, and keeps them."""

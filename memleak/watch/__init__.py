@@ -1,1 +1,0 @@
-"""Finds the steps of programs that know nothing of memleak: scripts, and child processes."""
