@@ -1,5 +1,7 @@
 // What each kind of call has to log. A change whose original cannot be kept is refused.
 #pragma once
+#include <signal.h>
+
 #include <pthread.h>
 
 #include "attach.h"
@@ -228,9 +230,8 @@ int changing(int at, const char* name, bool follows_link, Write write, Call call
 
 // `call` writes anywhere in a file that has no copy yet, if its descriptor has this `use`.
 template <typename Call>
-auto updating(int descriptor, Use use, Call call) -> decltype(call()) {
+[[gnu::noinline]] auto keeping_before(int descriptor, Use use, Call call) -> decltype(call()) {
   Stat file;
-  if (!is_writer(descriptor, file, use)) return call();
   Path path;
   Log log;
   bool is_database = use == Use::Database;
@@ -240,6 +241,22 @@ auto updating(int descriptor, Use use, Call call) -> decltype(call()) {
   int error = errno;
   if (is_database) log.done_with(descriptor);
   return errno = error, result;
+}
+
+// Signal handlers write too, on a stack that has no room for paths. So those stay out of a wrapper's own frame.
+template <typename Call>
+auto updating(int descriptor, Use use, Call call) -> decltype(call()) {
+  Stat file;
+  return is_writer(descriptor, file, use) ? keeping_before(descriptor, use, call) : call();
+}
+
+[[gnu::noinline]] void count_appended(Stat& file, size_t size) {
+  if (Log log; log) file.st_size = size, log.record(Event::Appended, file);
+}
+
+bool is_on_signal_stack() {
+  stack_t stack;
+  return !sigaltstack(nullptr, &stack) && stack.ss_flags & SS_ONSTACK;
 }
 
 int truncate_open_file(int descriptor, off_t size) {

@@ -41,8 +41,7 @@ WRAPPER(int, fclose, (FILE * stream), return closing(fileno(stream), [&] { retur
 
 // A log may have other writers, and only the count tells the program's lines from theirs.
 WRAPPER(ssize_t, write, (int descriptor, const void* data, size_t size), {
-  if (Stat file; is_writer(descriptor, file, Use::Appends))
-    if (Log log; log) file.st_size = size, log.record(Event::Appended, file);
+  if (Stat file; is_writer(descriptor, file, Use::Appends) && !is_on_signal_stack()) count_appended(file, size);
   return updating(descriptor, Use::Database, [&] { return NEXT(write)(descriptor, data, size); });
 })
 WRAPPERS(ssize_t, pwrite, (int descriptor, const void* data, size_t size, off_t at), stop_counting(descriptor);

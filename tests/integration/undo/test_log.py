@@ -365,3 +365,26 @@ def test_the_log_of_a_running_command_is_not_recovered(project):
         assert program('Path("a.pt").write_text("zeros")').wait() == 0
         assert list(recover()) == [] and (project / "a.pt").read_text() == "zeros"
         undo.settle()
+
+
+def test_a_signal_handler_can_write_on_a_small_stack(project):
+    code = """
+        import ctypes, mmap, signal, struct
+        libc = ctypes.CDLL(None)
+        guard, size = 2**17, 2**13 + libc.getauxval(51)  # AT_MINSIGSTKSZ
+        memory = mmap.mmap(-1, guard + size)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        assert not libc.mprotect(ctypes.c_void_p(start), guard, 0)
+        assert not libc.sigaltstack(struct.pack("PiN", start + guard, 0, size), None)
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        log = os.open("log.txt", os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
+        for descriptor in (os.pipe2(os.O_NONBLOCK)[1], log):
+            os.write(descriptor, b"")
+            signal.set_wakeup_fd(descriptor)
+            signal.raise_signal(signal.SIGUSR1)
+        os._exit(0)
+    """
+    with UndoLog(always=True) as undo:
+        undo.begin_job()
+        assert program(code).wait() == 0
+        undo.settle()
