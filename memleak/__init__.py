@@ -47,7 +47,6 @@ if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from thei
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'memleak' has no attribute {name!r}")
-        import_module("memleak.render.notebook")  # so that a result can describe and display itself
         value = globals()[name] = getattr(import_module(f"memleak.{_HOMES[name]}"), name)
         return value
 

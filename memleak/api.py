@@ -92,7 +92,7 @@ def holders(device: Device | None = "auto") -> Result:
     found = find_holders(live[probe]).holders
     table = Table("Live bytes by holder", ["holder", "live_bytes"], [[one.path, one.bytes] for one in found])
     draft = replace(draft_for(HOLDERS, probe), holders=found, tables=[table])
-    draft.metrics["resident_bytes"] = sum(live[probe].values())
+    draft = replace(draft, metrics={"resident_bytes": sum(live[probe].values())})
     return with_emulation(decide(draft), omissions_so_far())
 
 

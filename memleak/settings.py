@@ -1,5 +1,6 @@
 """Every setting, its default and its validation, whether it comes from a flag, a file or an argument."""
 
+import functools
 import math
 import os
 import re
@@ -177,18 +178,23 @@ def find_project(start: Path | None = None) -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
-def load_settings(start: Path | None = None) -> Settings:
-    """Return the defaults, with `[tool.memleak]` of the nearest pyproject.toml applied."""
-    if (path := find_project(start)) is None:
-        return Settings()
+@functools.lru_cache(maxsize=1)  # every check asks again
+def _tools_in(text: str, path: Path) -> Any:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        tools = tomllib.loads(read_text(path)).get("tool", {})
+        return tomllib.loads(text).get("tool", {})
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def load_settings(start: Path | None = None) -> Settings:
+    """Return the defaults, with `[tool.memleak]` of the nearest pyproject.toml applied."""
+    if (path := find_project(start)) is None:
+        return Settings()
+    tools = _tools_in(read_text(path), path)
     try:
         table = _table(tools.get("memleak", {}) if isinstance(tools, dict) else {}, lambda value: value)
         for key in table:

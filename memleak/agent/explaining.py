@@ -37,6 +37,10 @@ class Explaining:
         cause = error if isinstance(error, BuildError | Unexplained) else f"memleak met {error!r}"
         self._note = f"The peak has no breakdown: {cause}."
 
+    @property
+    def is_on(self) -> bool:
+        return self._explainer is not None
+
     def close(self) -> None:
         if explainer := self._explainer:
             self._explainer = None

@@ -21,26 +21,25 @@ def draft_for(name: str, probe: TensorProbe) -> Result:
 def facts_of(name: str, sampler: Sampler, device: str) -> tuple[Result, list[str]]:
     """Return a draft for the judged device, and why its counters cannot be trusted, if so."""
     probe = sampler.usage[device].probe
-    draft, doubts = draft_for(name, probe), list[str]()
-    draft.metrics.update(probe.other_metrics() | sampler.recorded)
-    if pools := draft.metrics.get("private_pool_bytes"):
+    metrics, notes, doubts = probe.other_metrics() | sampler.recorded, list[str](), list[str]()
+    if pools := metrics.get("private_pool_bytes"):
         held = f"Private pools, of CUDA graphs or a MemPool, hold {format_bytes(pools)}"
-        draft.notes.append(f"{held}. Replaying a graph moves no counter, so the peaks leave that out.")
+        notes.append(f"{held}. Replaying a graph moves no counter, so the peaks leave that out.")
     for other, usage in sampler.usage.items():
         if other == device or not usage.probe.is_gpu or usage.was_used:
             doubts += filter(None, [usage.meter.blind_spot()])
-            draft.notes.extend(filter(None, [usage.probe.caveat]))
+            notes.extend(filter(None, [usage.probe.caveat]))
         elif device == "cpu":
-            draft.notes.append(f"The workload never used {other}, so it was judged on the CPU.")
+            notes.append(f"The workload never used {other}, so it was judged on the CPU.")
     if "native" not in sampler.host.heaps:
-        draft.notes.append("The native heap was not measured: that needs jemalloc, tcmalloc or glibc 2.33.")
-    return draft, doubts
+        notes.append("The native heap was not measured: that needs jemalloc, tcmalloc or glibc 2.33.")
+    return replace(draft_for(name, probe), metrics=metrics, notes=notes), doubts
 
 
 def room_of(sampler: Sampler) -> dict[str, int]:
     """Return the bytes that growth may still take on the host, and on each device beside a step's own."""
     room = {"host": available_bytes()}
     for device, usage in sampler.usage.items():
-        if (free := usage.probe.free_bytes()) is not None:
+        if (free := usage.probe.free_bytes() if usage.probe.is_gpu else room["host"]) is not None:
             room[device] = max(0, free - usage.headroom_needed)
     return room

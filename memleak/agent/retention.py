@@ -6,7 +6,7 @@ from typing import NamedTuple
 from memleak.agent.diagnosis.holders import Holding, find_holders
 from memleak.agent.probes import registry
 from memleak.model.places import Places
-from memleak.model.results import Site
+from memleak.model.site import Site
 from memleak.system.stacks import Block, Stack
 
 _WORTH_A_SEARCH = 64 * 1024  # of the libraries, which takes seconds

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from memleak.analysis.measurement import Examined, examine
+from memleak.analysis.piles import judge_piles
 from memleak.analysis.trend import MIN_STEPS
 from memleak.capture.file import Recording
-from memleak.capture.records import Child
+from memleak.capture.records import Child, Role
 from memleak.model.results import Finding, Result
 
 
@@ -15,7 +16,7 @@ def with_children(draft: Result, doubts: list[str], recordings: Sequence[Recordi
     """Return the parent's draft and doubts, with one finding for each fault that siblings share."""
     children = {one: one.status.child for one in recordings if one.status.child and one.steps}
     drafts = {one: examine(one) for one in children}
-    trainers = [one for one, child in children.items() if not child.is_helper]
+    trainers = [one for one in children if one.plan.role is Role.TRAINER]
     if trainers and not draft.steps:  # the parent only starts them, as a server or mp.spawn does
         leader = max(trainers, key=lambda one: one.steps)
         lead, doubts = drafts[leader]
@@ -26,10 +27,11 @@ def with_children(draft: Result, doubts: list[str], recordings: Sequence[Recordi
 
     shared = defaultdict(list)
     for one, child in children.items():
-        for finding in drafts[one][0].findings:
+        own = drafts[one][0].findings
+        for finding in own + judge_piles(one, own)[0]:
             can_be_freed = finding.kind != "limit" and finding.resource != "copied"
             is_freed = can_be_freed and _is_restarted(one, children)
-            fault = (child.role, finding.kind, finding.metric or finding.resource, is_freed)
+            fault = (child.group, finding.kind, finding.metric or finding.resource, is_freed)
             shared[fault].append((finding, one))
     findings, notes, series = list(draft.findings), list(draft.notes), list(draft.series)
     for (*_, is_freed), found in shared.items():
@@ -54,7 +56,7 @@ def _is_restarted(recording: Recording, children: dict[Recording, Child]) -> boo
         sibling.started > recording.header.beat
         or (other.header.beat < child.started and 2 * other.steps >= recording.steps)
         for other, sibling in children.items()
-        if sibling.role == child.role and other is not recording
+        if sibling.group == child.group and other is not recording
     )
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 from memleak.analysis.children import with_children
 from memleak.analysis.evaluation import with_evaluation
 from memleak.analysis.measurement import examine
+from memleak.analysis.piles import judge_piles
 from memleak.capture.file import BROKEN_OFF, UNSET, Recording
-from memleak.capture.records import Cause, Ending, Failure, Plan, Stop
-from memleak.model.results import UNDECIDED, Result, decide
+from memleak.capture.records import Cause, Ending, Failure, Plan, Role, Stop
+from memleak.model.results import Result, decide
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _EVENTS = {
@@ -28,30 +29,33 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     if status.is_refused:
         return replace(status.facts, rank=plan.rank)
     draft, doubts = with_children(
-        *examine(recording), [one for one in children if not one.status.is_evaluation]
+        *examine(recording), [one for one in children if one.plan.role is not Role.EVALUATION]
     )
     # While the job runs, training may yet go on and free what an evaluation has collected.
     if recording.header.is_finished or (ending and ending.cause is not Cause.NOTHING):
-        for evaluation in (one for one in children if one.status.is_evaluation and one.steps):
+        for evaluation in (one for one in children if one.plan.role is Role.EVALUATION and one.steps):
             draft = with_evaluation(draft, evaluation)
-    if plan.is_script and not draft.counted:
+    findings, notes = judge_piles(recording, draft.findings)
+    draft = replace(draft, findings=draft.findings + findings)
+    if plan.role.runs_by_itself and not draft.counted:
         advice = "Name a function with --step-on, or call memleak.step() in the loop."
         missing = f"{plan.step_on} was never called, so no step was seen."
         doubts = [missing if plan.step_on else f"No optimizer step or forward call was seen. {advice}"]
     elif draft.counted:
-        draft.notes.append(f"Counted {draft.counted}.")
+        notes.append(f"Counted {draft.counted}.")
     if fault := _fault_of(recording, ending):
         doubts = [f"The rest of the run was not measured, because {fault}."]
     ending = None if recording.header.is_finished else ending
     if ending and ending.cause is Cause.NOTHING:
-        draft.notes.append("The job is still running. This is the verdict on its steps so far.")
+        notes.append("The job is still running. This is the verdict on its steps so far.")
 
     subject = plan.subject if plan.rank is None else f"Rank {plan.rank}"
     event = failure.description if failure else ending and describe_ending(ending, plan)
-    if event and status.stop not in (None, Stop.FAILED):
-        caveat = "so the diagnosis may be incomplete"
-        draft.notes.append(f"{subject} {event} after the verdict was reached, {caveat}.")
-    elif event:
+    is_late = status.stop not in (None, Stop.FAILED)
+    if event and is_late:
+        notes.append(f"{subject} {event} after the verdict was reached, so the diagnosis may be incomplete.")
+    draft = replace(draft, notes=draft.notes + notes)
+    if event and not is_late:
         return _broken_off(draft, f"{subject} {event} ({_when(recording)}).", recording, ending)
     if draft.findings:
         return decide(replace(draft, notes=draft.notes + doubts))
@@ -60,7 +64,7 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
 
 def unjudged(plan: Plan, recording: Recording | None, fault: str | None) -> Result:
     """Return the figures that there are, where a fault of memleak's leaves no verdict."""
-    draft = Result(plan.name, UNDECIDED, rank=plan.rank)
+    draft = replace(plan.draft, rank=plan.rank)
     if recording:
         failure = recording.status.failure
         draft = replace(
@@ -96,7 +100,7 @@ def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending
 
 def _advice(failure: Failure, recording: Recording) -> list[str]:
     advice = []
-    is_importing = recording.header.step == UNSET and not recording.plan.is_script
+    is_importing = recording.header.step == UNSET and not recording.plan.role.runs_by_itself
     if is_importing and (failure.is_exit or failure.lacks_gpu):
         advice.append(
             "The file was imported, to find its workloads. To measure a script, use `memleak watch`."
@@ -110,7 +114,7 @@ def _advice(failure: Failure, recording: Recording) -> list[str]:
 
 def _when(recording: Recording) -> str:
     step = recording.header.step
-    if step == UNSET and not recording.plan.is_script:
+    if step == UNSET and not recording.plan.role.runs_by_itself:
         return "while it was imported"
     return "during set-up or warm-up" if step < 0 else f"in step {step + 1}"
 
@@ -121,7 +125,7 @@ def describe_ending(ending: Ending, plan: Plan) -> str | None:
     if ending.cause is not Cause.ITSELF:
         return _EVENTS.get(ending.cause, "").format(timeout=plan.settings.timeout) or None
     if code >= 0:
-        return f"ended its process with exit code {code}" if code or not plan.is_script else None
+        return f"ended its process with exit code {code}" if code or not plan.role.runs_by_itself else None
     name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
     if code == -signal.SIGKILL:
         return f"was killed by {name}, which is how the system ends a process when memory runs out"

@@ -30,6 +30,20 @@ class Column:
             if end + 1 == len(cells):
                 self._fold()
 
+    def extend(self, steps: range, first: int, gain: int = 0) -> None:
+        """Add a sample for each step, with values that start at `first`."""
+        cells, values = (
+            self._cells,
+            range(first, first + gain * len(steps), gain) if gain else [first] * len(steps),
+        )
+        start, end = 1 + 2 * cells[0], 1 + 2 * (cells[0] + len(steps))
+        if self._stride == 1 and end < len(cells):
+            cells[start:end:2], cells[start + 1 : end : 2] = array("q", steps), array("q", values)
+            cells[0] = end // 2
+        else:
+            for step, value in zip(steps, values, strict=True):
+                self.add(step, value)
+
     def _fold(self) -> None:
         cells, kept = self._cells, array("q")
         for first in range(1, len(cells), 4):

@@ -13,18 +13,19 @@ import struct
 import sys
 import time
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from memleak.capture.column import Column, read_column
+from memleak.capture.kinds import SeriesKind, kind_of
+from memleak.capture.migration import from_schema_1
 from memleak.capture.records import Plan, Status
-from memleak.model.documents import from_plain, to_plain
 from memleak.model.results import PEAK_METRICS, Series
 from memleak.system.errors import UsageError
 from memleak.system.files import replacing
 
-T = TypeVar("T")
-SCHEMA = 1
+SCHEMA = 2
 DOORBELL = signal.SIGURG  # wakes the supervisor, and is ignored by any process that has taken its ID
 UNSET = -(2**63)
 LOCK = "lock"
@@ -32,7 +33,6 @@ _SIGNATURE = int.from_bytes(b"memleak\0", "little")
 _MOST_BYTES = 32 << 20  # enough for 64 GPUs; the file has only what is used
 _ANSWER_START, _ANSWER_END = 16, 4096  # in words
 BROKEN_OFF = 2  # as `is_paused`: a fault has ended the measuring, and the process runs on
-_COUNTS = ("blocks", "not_plain", "fd", "thread", "process", "retries", "ooms")
 _PATIENCE_SECONDS = 30  # of a script, whose work matters more than its measurement
 
 
@@ -86,11 +86,14 @@ class Recording:
     def series(self) -> list[Series]:
         """Every series that has samples, with the judged device's tensor bytes in front."""
         found = [
-            Series(name, device, "count" if name in _COUNTS else "bytes", *read_column(self._cells[start:]))
+            Series(name, device, kind_of(name).unit, *read_column(self._cells[start:]))
             for name, device, start in self._document.columns
             if self._cells[start]
         ]
         return sorted(found, key=lambda one: (one.name, one.device) != ("tensor", self.status.facts.device))
+
+    def series_of(self, kind: SeriesKind) -> list[Series]:
+        return [one for one in self.series if one.name == kind.name]
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -192,18 +195,18 @@ class Capture:
         if self.path:
             self._file.close()
 
-    def ask(self, kind: type[T]) -> T:
-        """Publish, and wait for the supervisor's answer. Raise `Unanswered` if none comes."""
+    def ask(self) -> Any:
+        """Publish, and wait for the supervisor's answer as JSON. Raise `Unanswered` if none comes."""
         self.publish()
         cells, rounds = self._cells, 0
         cells[_QUESTION] += 1
         while cells[_ANSWER] != cells[_QUESTION]:
-            is_late = self.plan.is_script and rounds > 1000 * _PATIENCE_SECONDS
+            is_late = self.plan.role.runs_by_itself and rounds > 1000 * _PATIENCE_SECONDS
             if is_late or (rounds % 100 == 0 and not self._ring()):
                 raise Unanswered(is_supervised=is_late)
             time.sleep(0.001)
             rounds += 1
-        return _decode(kind, cells[_ANSWER_START:])
+        return _decode(cells[_ANSWER_START:])
 
     def _ring(self) -> bool:
         """Wake the supervisor, and say whether there is one."""
@@ -229,13 +232,17 @@ def is_supervised(folder: Path) -> bool | None:
     return False
 
 
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else str(value) if isinstance(value, Path) else vars(value)
+
+
 def _encode(value: object) -> bytes:
-    text = json.dumps(to_plain(value)).encode()
+    text = json.dumps(value, default=_plain).encode()
     return struct.pack("q", len(text)) + text
 
 
-def _decode(kind: type[T], cells: memoryview) -> T:
-    return from_plain(kind, json.loads(bytes(cells[1:].cast("B")[: cells[0]])), strict=False)
+def _decode(cells: memoryview) -> Any:
+    return json.loads(bytes(cells[1:].cast("B")[: cells[0]]))
 
 
 def read_header(path: Path) -> Header:
@@ -245,18 +252,22 @@ def read_header(path: Path) -> Header:
 
 def read_capture(path: Path) -> Recording:
     """Read the capture of a process that is running, or that has ended in any way."""
+    from memleak.model.documents import from_plain  # which would slow the start of each measured process
+
     for _ in range(5):  # its process may be writing the document
         try:
             cells = memoryview(path.read_bytes()).cast("q")
             if cells[0] == _SIGNATURE and cells[1] <= SCHEMA:
-                recording = Recording(_decode(Document, cells[cells[_DOCUMENT] :]), cells)
+                plain = _decode(cells[cells[_DOCUMENT] :])
+                plain = from_schema_1(plain) if cells[1] == 1 else plain
+                recording = Recording(from_plain(Document, plain, strict=False), cells)
                 if all(len(one.steps) == len(one.values) for one in recording.series):
                     return recording
             is_newer = cells[1] > SCHEMA and cells[0] == _SIGNATURE
             problem = "is from a newer memleak" if is_newer else "is damaged"
         except OSError as error:
             problem = f"cannot be read: {error.strerror}"
-        except (ValueError, TypeError, IndexError):
+        except (ValueError, TypeError, LookupError):
             problem = "is damaged or cut short"
     raise UsageError(f"The capture {path} {problem}.")
 

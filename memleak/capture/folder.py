@@ -12,7 +12,6 @@ from typing import IO
 
 from memleak.capture.file import LOCK, SCHEMA, Capture, Recording, is_supervised, read_capture
 from memleak.capture.records import Cause, Ending, Plan, Status
-from memleak.model.documents import read_document, to_plain
 from memleak.system.files import write_text
 from memleak.system.stacks import Frame, is_harness_file
 from memleak.system.tasks import STACK_SIGNAL
@@ -49,9 +48,13 @@ class Folder:
         return file
 
     def write_ending(self, ending: Ending) -> None:
+        from memleak.model.documents import to_plain  # as in `read_capture`
+
         write_text(self.path / "ending.json", json.dumps({"schema": SCHEMA, **to_plain(ending)}))
 
     def read_ending(self) -> Ending:
+        from memleak.model.documents import read_document
+
         if is_supervised(self.path):
             return Ending(Cause.NOTHING)
         if not (path := self.path / "ending.json").exists():

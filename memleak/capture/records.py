@@ -1,11 +1,26 @@
 """What a capture holds besides its samples. These are saved as JSON, so their names are a file format."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from memleak.model.results import Holder, Resource, Result, Site
+from memleak.model.results import UNDECIDED, Holder, Resource, Result
+from memleak.model.site import Site
 from memleak.settings import Settings
+
+
+class Role(enum.Enum):
+    """What a measured process is to memleak."""
+
+    WORKLOAD = "workload"  # memleak takes its steps, and ends it
+    SCRIPT = "script"  # it runs for as long as it likes, and is left its GPU peak counters
+    TRAINER = "trainer"  # a child that runs a model
+    HELPER = "helper"  # a child that serves batches or tasks
+    EVALUATION = "evaluation"  # a stretch of a script, which is recorded as a child is
+
+    @property
+    def runs_by_itself(self) -> bool:
+        return self is not Role.WORKLOAD
 
 
 @dataclass(frozen=True)
@@ -15,7 +30,7 @@ class Plan:
     name: str
     settings: Settings
     subject: str = "The workload"  # in sentences about it
-    is_script: bool = False  # it runs for as long as it likes, and is left its GPU peak counters
+    role: Role = Role.WORKLOAD
     step_on: str | None = None
     rank: int | None = None
     checkpoints: Path | None = None  # where it saves them
@@ -26,6 +41,18 @@ class Plan:
     own_limits: list[str] = field(default_factory=list)  # metrics that it must measure
     shared_limits: list[str] = field(default_factory=list)  # metrics that some job of the command must
     environment: dict[str, str] = field(default_factory=dict)
+    emulated_card: str | None = None
+    has_reduced_card: bool = False  # by `fit`, which says so itself
+
+    @property
+    def draft(self) -> Result:
+        """Its result before anything is measured."""
+        draft = Result(self.name, UNDECIDED)
+        return (
+            replace(draft, emulated=True, gpu=self.emulated_card, values=None)
+            if self.emulated_card
+            else draft
+        )
 
     @property
     def own_snapshot(self) -> Path | None:
@@ -59,30 +86,78 @@ class Bound:
     capacity: int
 
 
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that was allocated at once, and becomes resident as it is written."""
+
+    size: int
+    resident: int
+
+
 @dataclass
-class Evidence:
-    """What the diagnosis of one suspect found."""
+class Lines:
+    """Where growth is allocated."""
 
     sites: list[Site] = field(default_factory=list)
+    per_step: float = 0  # the growth at `sites`
+    ignored_sites: list[Site] = field(default_factory=list)
+    ignored_per_step: float = 0
+    traced_steps: int = 0  # in which they gained their bytes
+    is_rate_better: bool = False  # than that of the series
+
+
+@dataclass
+class Holders:
+    """What keeps growth alive."""
+
     retainers: list[str] = field(default_factory=list)
     is_named: bool = False  # some retainer starts at a name
     named_at: int = 0  # the step at which the retainers were found
     hint: str | None = None
     bound: Bound | None = None
+    buffer: Buffer | None = None
     is_cache: bool = False  # a table with no bound holds it
     local_depth: int = 0  # how far down the stack the locals are that hold all of it, or 0
     is_library_local: bool = False
     graph_nodes: int = 0  # of the autograd graph that a kept tensor has
-    kept_at: Site | None = None  # the line that stores such a tensor
     is_plain: bool | None = None  # it is numbers, strings and their containers; None if that is not known
+    is_afresh: bool = False  # arrays are replaced by larger ones that were not filled from them
+
+
+@dataclass
+class Evidence:
+    """What the diagnosis of one suspect found."""
+
+    lines: Lines = field(default_factory=Lines)
+    holders: Holders = field(default_factory=Holders)
+    kept_at: Site | None = None  # the line that stores a tensor with a graph
     resource: Resource | None = None  # where the diagnosis knows better than the series
-    per_step: float = 0  # the growth at `sites`
-    traced_steps: int = 0  # in which they gained their bytes
-    is_one_off: bool = False  # they rose once, and the other lines that climb have been seen to fall
-    is_rate_better: bool = False  # than that of the series
-    ignored_sites: list[Site] = field(default_factory=list)
-    ignored_per_step: float = 0
     failure: str | None = None
+
+
+@dataclass
+class Pile:
+    """Tensors that a run of forward calls or of steps gathered, whether or not they were freed again."""
+
+    device: str
+    evidence: Evidence
+    place: str | None  # of the calls, if they came between two optimizer steps
+    calls: int = 0
+    size: int = 0
+    has_set_peak: bool = False
+    is_freed: bool = False
+    awaits_backward: bool = False  # it holds graphs, and none of them has had a backward pass
+
+
+@dataclass(frozen=True)
+class Idle:
+    """Tensors that no operator was given in some steps."""
+
+    device: str
+    holders: list[Holder]
+    live_bytes: int  # of all tensors
+    first_step: int
+    last_step: int
 
 
 @dataclass(frozen=True)
@@ -103,11 +178,55 @@ class Child:
     """Who a child process is."""
 
     name: str  # such as "DataLoader worker 1"
-    role: str  # equal for children that do the same work
+    group: str  # equal for children that do the same work
     started: int  # monotonic nanoseconds
-    is_helper: bool = True  # it serves batches or tasks, and runs no model
-    # An evaluation is recorded as a child, too. This many frames of its stack were there in training.
-    shared_depth: int | None = None
+    shared_depth: int | None = None  # the frames of an evaluation's stack that were there in training
+
+
+@dataclass
+class Progress:
+    """How far a process has come."""
+
+    generation: int = 0  # how often its count of steps has started again
+    taken: int = 0  # steps, with warm-up and those of the diagnosis
+    seconds: float = 0  # less those of the first compilations
+    reviewed_at: int = 0
+    is_sampled: bool = True  # every counter was just read, as a review needs
+    may_end: bool = False  # by itself, and take its local names with it
+    has_ended: bool = False  # it takes no more steps
+    counts_calls: bool = False  # its steps are forward calls, which a library may make in a loop of its own
+
+
+@dataclass
+class Room:
+    """What is left for growth."""
+
+    free: dict[str, int] = field(default_factory=dict)  # bytes by device, and "host"
+    step: int = 0  # at which that was read
+    danger: str | None = None
+    is_too_little: bool = False  # to let what is growing go on until it is sure
+
+
+@dataclass
+class Diagnoses:
+    """All that was looked into so far."""
+
+    is_busy: bool = False
+    seconds: float = 0
+    examined_at: dict[str, int] = field(default_factory=dict)  # by a suspect's key
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    peak_sites: dict[str, list[Site]] = field(default_factory=dict)  # by metric
+    piles: list[Pile] = field(default_factory=list)
+    idle: Idle | None = None
+
+
+@dataclass
+class Remains:
+    """What a workload left."""
+
+    last_bytes: dict[str, int] = field(default_factory=dict)  # by device, when it ended by itself
+    holders: list[Holder] = field(default_factory=list)  # of what stayed when it was dropped
+    caches: list[str] = field(default_factory=list)  # those of them that have no bound
 
 
 @dataclass
@@ -118,36 +237,13 @@ class Status:
     doubts: list[str] = field(default_factory=list)  # what it could not measure
     is_refused: bool = False  # it never started, and `facts` is its result
     child: Child | None = None
-    generation: int = 0  # how often its count of steps has started again
-    may_end: bool = False  # by itself, and take its local names with it
-    taken: int = 0  # steps, with warm-up and those of the diagnosis
-    seconds: float = 0  # less those of the first compilations
-    own_seconds: float = 0  # those that went into diagnoses
-    counts_calls: bool = False  # its steps are forward calls, which a library may make in a loop of its own
-    reviewed_at: int = 0
-    room: dict[str, int] = field(default_factory=dict)  # free bytes by device, and "host"
-    room_step: int = 0  # at which that was read
-    danger: str | None = None
-    has_grown_plenty: bool = False
-    is_diagnosing: bool = False
-    examined_at: dict[str, int] = field(default_factory=dict)  # by a suspect's key
-    evidence: dict[str, Evidence] = field(default_factory=dict)
-    peak_sites: dict[str, list[Site]] = field(default_factory=dict)  # by metric
-    last_bytes: dict[str, int] = field(default_factory=dict)  # by device, when the workload ended by itself
-    holders: list[Holder] = field(default_factory=list)  # of what stayed when it was dropped
-    caches: list[str] = field(default_factory=list)  # those of them that have no bound
+    progress: Progress = field(default_factory=Progress)
+    room: Room = field(default_factory=Room)
+    diagnoses: Diagnoses = field(default_factory=Diagnoses)
+    remains: Remains = field(default_factory=Remains)
     stop: Stop | None = None
-    has_ended: bool = False  # it takes no more steps
     failure: Failure | None = None
     fault: str | None = None  # of memleak's own, which ended the measuring
-
-    @property
-    def is_helper(self) -> bool:
-        return self.child is not None and self.child.is_helper
-
-    @property
-    def is_evaluation(self) -> bool:
-        return self.child is not None and self.child.shared_depth is not None
 
 
 class Cause(enum.Enum):

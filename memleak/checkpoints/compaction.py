@@ -12,7 +12,7 @@ import torch
 
 from memleak.checkpoints.contents import View
 from memleak.checkpoints.footprint import Footprint, footprint_of, reached_bytes
-from memleak.checkpoints.packing import Block, plan_blocks
+from memleak.checkpoints.packing import PackedPart, plan_blocks
 from memleak.checkpoints.transfer import copy_bytes
 from memleak.model.units import format_bytes
 from memleak.settings import Settings
@@ -206,7 +206,7 @@ def _require_within(home: _Home) -> None:
             )
 
 
-def _warn_of_bloat_left(home: _Home, blocks: list[Block] | None) -> None:
+def _warn_of_bloat_left(home: _Home, blocks: list[PackedPart] | None) -> None:
     kept = home.storage.nbytes() if blocks is None else sum(block.source.size for block in blocks)
     left = 0 if home.held else kept - reached_bytes(home.views)
     if left > max(Settings.max_waste_bytes, Settings.max_waste_share * kept):

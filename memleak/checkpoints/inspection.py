@@ -76,9 +76,9 @@ def _inspect(checkpoint: Checkpoint, settings: Settings, finder: DuplicateFinder
 
 def _added_up(name: str, results: list[Result]) -> Result:
     metrics = {metric: sum(one.metrics[metric] for one in results) for metric in results[0].metrics}
-    total = Result(name, UNDECIDED, metrics=metrics)
-    for one in results:
-        total.findings.extend(replace(each, message=f"{one.name}: {each.message}") for each in one.findings)
-        total.notes.extend(f"{one.name}: {note}" for note in one.notes)
-        total.tables.extend(replace(table, title=f"{one.name}: {table.title}") for table in one.tables)
-    return total
+    findings = [
+        replace(each, message=f"{one.name}: {each.message}") for one in results for each in one.findings
+    ]
+    notes = [f"{one.name}: {note}" for one in results for note in one.notes]
+    tables = [replace(table, title=f"{one.name}: {table.title}") for one in results for table in one.tables]
+    return Result(name, UNDECIDED, metrics=metrics, findings=findings, notes=notes, tables=tables)

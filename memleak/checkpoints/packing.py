@@ -19,7 +19,7 @@ _MOST_COMPARED = 64  # pairs grow with the square, so more overlapping views tha
 _MOST_GRIDS = 8
 
 
-class Block(NamedTuple):
+class PackedPart(NamedTuple):
     source: Footprint
     views: dict[View, View]  # from the old storage to the dense copy of `source`
 
@@ -28,7 +28,7 @@ class Block(NamedTuple):
         return max(view.itemsize for view in self.views)
 
 
-def plan_blocks(views: Iterable[View], nbytes: int) -> list[Block] | None:
+def plan_blocks(views: Iterable[View], nbytes: int) -> list[PackedPart] | None:
     """Return blocks that hold every view with elements, or None if they would save nothing."""
     groups: dict[Footprint, list[View]] = defaultdict(list)
     for view in dict.fromkeys(views):
@@ -75,12 +75,12 @@ def _overlapping_parts(cluster: list[Footprint], counter: Counter) -> list[list[
     return parts
 
 
-def _smallest_block(part: list[Footprint], groups: dict[Footprint, list[View]], nbytes: int) -> Block:
+def _smallest_block(part: list[Footprint], groups: dict[Footprint, list[View]], nbytes: int) -> PackedPart:
     views = [view for footprint in part for view in groups[footprint]]
     unit = max(view.itemsize for view in views)
     start = min(footprint.start for footprint in part) // unit * unit
     shifted = {view: view._replace(offset=view.offset - start // view.itemsize) for view in views}
-    best = Block(Footprint(start, max(footprint.end for footprint in part) - start), shifted)
+    best = PackedPart(Footprint(start, max(footprint.end for footprint in part) - start), shifted)
     for strides in _grids(part, start):
         if all(stride % unit == 0 for stride in strides):
             for origin in (start, 0):
@@ -109,7 +109,7 @@ def _digits(position: int, grid: list[int]) -> list[int]:
     return digits[::-1]
 
 
-def _box(views: list[View], origin: int, grid: list[int], unit: int) -> Block | None:
+def _box(views: list[View], origin: int, grid: list[int], unit: int) -> PackedPart | None:
     """Return the box around the views in the grid's coordinates, or None if one wraps round an edge."""
     corners, steps, far_corners = [], [], []
     for view in views:
@@ -132,7 +132,7 @@ def _box(views: list[View], origin: int, grid: list[int], unit: int) -> Block | 
         offset = (_dot(corner, dense) - _dot(low, dense)) // view.itemsize
         strides = tuple(_dot(step, dense) // view.itemsize for step in view_steps)
         moved[view] = view._replace(offset=offset, strides=strides)
-    return Block(simplified(*source), moved)
+    return PackedPart(simplified(*source), moved)
 
 
 def _dot(digits: Sequence[int], strides: Sequence[int]) -> int:

@@ -1,5 +1,7 @@
 """The `memleak` command. Subcommands are imported on demand, and none imports torch to show its help."""
 
+import atexit
+import gc
 import sys
 import traceback
 from importlib import import_module
@@ -10,6 +12,7 @@ import click
 from memleak.cli.streams import guard_standard_streams
 from memleak.model import __version__
 from memleak.system.errors import UsageError, suggest
+from memleak.system.garbage import collector_paused
 from memleak.system.text import printable
 
 COMMANDS = (
@@ -32,10 +35,12 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
             raise UsageError(f"Unknown command {cmd_name!r}. {suggest(cmd_name, COMMANDS)}")
-        command: click.Command = import_module(f"memleak.cli.{cmd_name}_command").command
+        with collector_paused():  # imports make no garbage
+            command: click.Command = import_module(f"memleak.cli.{cmd_name}_command").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        atexit.register(gc.freeze)  # the last collections would take a tenth of a second
         try:
             _recover_files()
             return super().invoke(ctx)

@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from memleak.capture.records import Role
 from memleak.cli.options import WRITE_FILES, with_emulator_options
 from memleak.system.errors import UsageError
 
@@ -52,7 +53,7 @@ def command(arguments: tuple[str, ...], lists_cards: bool, write_files: bool, **
     task = Task("memleak.supervisor.fork_server:execute", (arguments,), {"MEMLEAK_EMULATOR_ANNOUNCES": "all"})
     with (
         protecting_files(settings.updated(write_files=write_files or None)) as undo,
-        Supervisor(captures=None, stdout=None, undo=undo) as supervisor,
+        Supervisor(Role.SCRIPT, captures=None, stdout=None, undo=undo) as supervisor,
     ):
         code, undone = supervisor.run_unmeasured(task)
     for line in undone.lines:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
 from memleak.capture.file import UNSET
-from memleak.capture.records import Plan
+from memleak.capture.records import Plan, Role
 from memleak.emulator.launch import current_emulation
 from memleak.model.results import FORESEEABLE_STEPS, Result
 from memleak.settings import Settings
@@ -47,7 +47,7 @@ def supervising_workloads(
 ) -> Iterator[Supervisor]:
     captures = require_unused(Path(capture), None) if capture else None
     with Supervisor(
-        captures=captures, stdout=2 if show_output else None, preload=preload, undo=undo
+        Role.WORKLOAD, captures=captures, stdout=2 if show_output else None, preload=preload, undo=undo
     ) as supervisor:
         if sys.stderr.isatty() and not show_output and not logging.getLogger("memleak").handlers:
             supervisor.on_progress = supervisor.enter_context(_progress_bar())

@@ -42,7 +42,7 @@ def command(
     """
     from memleak.analysis.limits import refuse_typos, require_measured
     from memleak.analysis.ranks import Outcome, merge
-    from memleak.capture.records import Plan
+    from memleak.capture.records import Plan, Role
     from memleak.cli.supervising import protecting_files, warn_of_leak
     from memleak.emulator.choice import emulate_if_asked
     from memleak.settings import load_settings
@@ -62,7 +62,7 @@ def command(
         os.environ.setdefault("MEMLEAK_EMULATOR_ANNOUNCES", "first read")
     saves, dump = (Path(path).absolute() if path else None for path in (checkpoints, snapshot))
     limits = [*flags["limits"]]
-    plan = Plan(script, settings, "The script", True, step_on, rank, saves, dump, shared_limits=limits)
+    plan = Plan(script, settings, "The script", Role.SCRIPT, step_on, rank, saves, dump, shared_limits=limits)
     environment = {} if rank is None else quiet_flight_recorder()
     task = Task("memleak.agent.steps.script_job:run_script", (arguments, is_module), environment)
 
@@ -72,7 +72,8 @@ def command(
             raise UsageError(results[0].reason)
         has_not_started = results[0].verdict == "error" and not results[0].counted
         if has_not_started and (misplaced := _own_options(arguments, Path(script))):
-            results[0].notes.append(f"{misplaced[0]} went to {script}. memleak's options go before it.")
+            note = f"{misplaced[0]} went to {script}. memleak's options go before it."
+            results[0] = dataclasses.replace(results[0], notes=[*results[0].notes, note])
         results = require_measured(results, plan.shared_limits)
         # A script that raised has printed its traceback itself.
         pairs = zip(results, outcomes, strict=False)
@@ -85,7 +86,9 @@ def command(
     # A report on standard output sends the script's output to standard error.
     with (
         protecting_files(settings) as undo,
-        Supervisor(captures=captures, stdout=2 if outputs.takes_stdout else None, undo=undo) as supervisor,
+        Supervisor(
+            Role.SCRIPT, captures=captures, stdout=2 if outputs.takes_stdout else None, undo=undo
+        ) as supervisor,
     ):
         supervisor.on_leak = warn_of_leak
         exchange = None

@@ -9,7 +9,7 @@ from pathlib import Path
 from memleak.emulator import stubs
 from memleak.system.errors import UsageError
 from memleak.system.native.cache import cache_folder, ensure_built, key_of
-from memleak.system.native.compiler import BuildError, compile_library, find_compiler
+from memleak.system.native.compiler import BuildError, MissingTool, compile_library, find_compiler
 from memleak.system.native.installation import Installation, installed_torch
 
 DRIVER = "libmemleak-driver.so"
@@ -39,7 +39,7 @@ def build_emulator() -> Path:
         for build in builds:
             build.result()
     except BuildError as error:
-        cure = " Install g++ and binutils, or set CXX." if re.search("no C|did not run", str(error)) else ""
+        cure = " Install g++ and binutils, or set CXX." if isinstance(error, MissingTool) else ""
         raise UsageError(f"Cannot build the emulated GPU: {error}.{cure}") from None
     except OSError as error:
         raise UsageError(

@@ -20,14 +20,14 @@ def with_card(result: Result) -> Result:
     return dataclasses.replace(result, emulated=True, gpu=emulation.card.name, values=None)
 
 
-def with_emulation(result: Result, earlier: Omissions) -> Result:
+def with_emulation(result: Result, earlier: Omissions, *, describes_card: bool = True) -> Result:
     """Label a result that was measured in this process, after the `earlier` omissions."""
     emulation = current_emulation()
     if emulation is None:
         return result
     card, omissions = emulation.card, read_omissions() - earlier
     notes = [*result.notes, *describe(omissions)]
-    if card.description != card.name:
+    if describes_card and card.description != card.name:
         notes.append(f"The card was an emulated {card.description}.")
     if (world := emulation.world) and world.size > 1:
         peers = "The others did not run, so what they would have sent is unknown."

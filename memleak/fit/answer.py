@@ -8,7 +8,8 @@ from dataclasses import replace
 from memleak.fit.span import Span
 from memleak.fit.trials import End, Trial
 from memleak.model.cards import Card
-from memleak.model.results import Finding, Result, Site, Table, decide
+from memleak.model.results import Finding, Result, Table, decide
+from memleak.model.site import Site
 from memleak.model.units import format_bytes
 from memleak.system.stacks import is_user_file
 
@@ -21,18 +22,15 @@ def answer_of(name: str, span: Span, trials: Sequence[Trial], card: Card | None,
     best = next((trial for trial in reversed(ordered) if trial.end is End.FITS), None)
     above = next((trial for trial in ordered if trial.end in (End.OUT_OF_MEMORY, End.OVER_LIMIT)), None)
     draft = _draft(name, last if last.problem else best or last, trials)
-    draft.tables.insert(0, _table(span, ordered))
     room = next((trial.card.room for trial in trials if trial.card), None)
-    if room and (card or headroom):
-        draft.metrics["headroom_bytes"] = headroom
-    if room:
-        draft.metrics["room_bytes"] = room
+    sizes = {"headroom_bytes": headroom} if room and (card or headroom) else {}
+    sizes |= {"room_bytes": room} if room else {}
+    draft = replace(draft, metrics=draft.metrics | sizes, tables=[_table(span, ordered), *draft.tables])
     remarks = _describe_room(room, card, headroom) if room else []
     if last.problem:
         return _unanswered(replace(draft, breakdown=None), span, last, best)
     if best is None:
-        draft.findings.append(_nothing_fits(span, last))
-        return decide(replace(draft, notes=remarks + draft.notes))
+        return decide(replace(draft, findings=[_nothing_fits(span, last)], notes=remarks + draft.notes))
     if above:
         lead = [f"{span.at(best.value)} fits, and {span.at(above.value)} {_why_not(above)}"]
         lead += _describe_stranded(above)
@@ -48,13 +46,11 @@ def _draft(name: str, shown: Trial, trials: Sequence[Trial]) -> Result:
     """Keep what one run measured. It was too short to judge growth, so what was said of that goes."""
     result = shown.result
     metrics = ({} if shown.peak is None else result.metrics) | {"fit_runs": len(trials)}
-    # The card that memleak made smaller is described with the headroom.
-    notes = [note for note in result.notes if not note.startswith("The card was an emulated")]
     output = (
         "" if shown.end is End.OUT_OF_MEMORY else result.output
     )  # the allocator's warnings say nothing new
     set_aside = next(filter(None, (trial.result.set_aside for trial in trials)), None)
-    draft = replace(result, name=name, rank=None, metrics=metrics, notes=notes, tables=[*result.tables])
+    draft = replace(result, name=name, rank=None, metrics=metrics)
     return replace(
         draft, findings=[], series=[], coverage=None, traceback=None, output=output, set_aside=set_aside
     )
@@ -82,7 +78,8 @@ def _unanswered(draft: Result, span: Span, last: Trial, best: Trial | None) -> R
     reason = f"{at} failed, {cause}. {last.problem}"
     if best:
         advice = f"Narrow the range, or give it a step, as in --vary {span.name}=8..512:8."
-        draft.notes.insert(0, f"{span.at(best.value)} fits, but the edge was not found. {advice}")
+        note = f"{span.at(best.value)} fits, but the edge was not found. {advice}"
+        draft = replace(draft, notes=[note, *draft.notes])
     return decide(replace(draft, traceback=last.result.traceback), error=reason)
 
 

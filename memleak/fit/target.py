@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from memleak.capture.records import Plan
+from memleak.capture.records import Plan, Role
 from memleak.fit.span import Span
 from memleak.model.results import Result
 from memleak.settings import Settings
@@ -78,7 +78,7 @@ def find_program(
     """A failed import gives its Result."""
     if target.is_script:
         settings = _shortened(replace(configured, ranks=None).updated(**flags), flags)
-        return Program(target, Plan(target.text, settings, "The script", True, target.step_on), None)
+        return Program(target, Plan(target.text, settings, "The script", Role.SCRIPT, target.step_on), None)
     found = find_workloads(supervisor, [target.text], configured, flags)
     if len(found) > 1:
         names = ", ".join(one.name for one in found)

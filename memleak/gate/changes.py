@@ -8,7 +8,8 @@ from itertools import takewhile
 from os.path import basename
 
 from memleak.model.breakdown import Breakdown, Part
-from memleak.model.results import Finding, Result, Site
+from memleak.model.results import Finding, Result
+from memleak.model.site import Site
 from memleak.model.units import format_bytes
 
 Digest = Mapping[str, int]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from memleak.model.site import Site
+
 CATEGORIES = ("parameters", "gradients", "optimizer", "activations", "temporaries", "workspaces", "other")
 REST = "(rest)"  # the name of the last row, with which the rows sum to the peak
 Moment = Literal["peak", "setup", "out-of-memory", "after-out-of-memory"]
@@ -17,23 +19,12 @@ class ModuleBytes:
 
 
 @dataclass(frozen=True)
-class Line:
-    """A line of the user's code, and the bytes that it allocated."""
-
-    file: str
-    line: int
-    bytes: int
-    function: str = ""
-    source: str = ""
-
-
-@dataclass(frozen=True)
 class Part:
     """The bytes of one category, module and line. Two breakdowns are compared by these."""
 
     category: str
     module: str
-    site: Line
+    site: Site
 
 
 @dataclass(frozen=True)
@@ -62,7 +53,7 @@ class Breakdown:
     phase: str  # forward, backward, optimizer, save or other
     categories: dict[str, int]
     modules: list[ModuleBytes]
-    sites: list[Line]
+    sites: list[Site]
     moment: Moment = "peak"
     parts: list[Part] = field(default_factory=list, repr=False)
     reserved: dict[str, int] = field(default_factory=dict)  # the parts of what CUDA's allocator held

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from memleak.model.results import Site
+from memleak.model.site import Site
 from memleak.system.notebook import cell_name
 from memleak.system.stacks import BACKWARD, Frame, Stack, is_generated, is_user_file, without_harness
 

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any, Literal, get_args
 
-from memleak import model
 from memleak.model.breakdown import Breakdown
+from memleak.model.site import Site
 from memleak.system.errors import CheckFailed
 
 SCHEMA = 1
 
 Verdict = Literal["pass", "fail", "inconclusive", "error", "skipped"]
 Kind = Literal["growth", "cycle", "limit", "checkpoint_bloat", "fragmentation", "regression"]
-Resource = Literal["tensor", "graph", "python", "native", "fd", "thread", "process", "checkpoint", "copied"]
+Resource = Literal[
+    "tensor", "graph", "python", "native", "resident", "fd", "thread", "process", "checkpoint", "copied"
+]
 Values = Literal["exact", "partial", "unknown-read"]
 KINDS: tuple[str, ...] = get_args(Kind)
 RESOURCES: tuple[str, ...] = get_args(Resource)
@@ -25,18 +28,6 @@ RETAINED = "retained_bytes"
 HOLDERS = "holders"  # the name of the result that `memleak.holders` returns
 _OTHER_METRICS = ("managed_bytes", "private_pool_bytes", "file_bytes", "tensor_bytes", "wasted_bytes")
 BUILT_IN_METRICS = (*PEAK_METRICS, RETAINED, *ALLOCATOR_METRICS, *_OTHER_METRICS)
-
-
-@dataclass(frozen=True)
-class Site:
-    """A line of the user's code, and how much of the growth or the peak it allocated."""
-
-    file: str
-    line: int
-    bytes: int  # a count for descriptors, threads and processes
-    function: str = ""
-    source: str = ""
-    via: str = ""  # the library frame below it that made the allocation, if any
 
 
 @dataclass(frozen=True)
@@ -96,7 +87,7 @@ class Coverage:
     steps: int  # with those of a final evaluation
     seconds: float
     processes: int
-    smallest_rates: dict[str, float]  # by resource: the least growth per step that would have shown
+    smallest_rates: dict[str, float]  # by resource: what stays grew by less in a step, in the second half
     is_cut_short: bool  # by the time limit
 
 
@@ -152,16 +143,16 @@ class Result:
         """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""
         if self.verdict != "pass":
             __tracebackhide__ = True
-            raise CheckFailed(model.describe(self))
+            raise CheckFailed(str(self))
 
     def __str__(self) -> str:
-        return model.describe(self)
+        return str(import_module("memleak.render.text").describe(self))  # late, since renderers import this
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
-        printer.text(model.describe(self))
+        printer.text(str(self))
 
-    def _repr_html_(self) -> str | None:
-        return model.embed(self)
+    def _repr_html_(self) -> str:
+        return str(import_module("memleak.render.notebook").embed(self))
 
 
 def decide(

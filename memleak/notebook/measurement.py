@@ -14,7 +14,8 @@ from memleak.analysis.limits import limit_findings
 from memleak.analysis.staying import with_holders
 from memleak.api import Usage, measuring
 from memleak.emulator.labels import omissions_so_far, with_emulation
-from memleak.model.results import RETAINED, Holder, Result, Site, Table, decide
+from memleak.model.results import RETAINED, Holder, Result, Table, decide
+from memleak.model.site import Site
 from memleak.settings import Settings
 
 _CLEAR_FRAMES = "`import sys, traceback; traceback.clear_frames(sys.last_traceback)`"
@@ -55,12 +56,10 @@ class CellMeasurement:
         metrics: dict[str, float] = {"peak_bytes": usage.peak_bytes, RETAINED: size}
         draft = replace(draft_for(self._name, probe), metrics=metrics, holders=holders)
         by_metric = {"peak_bytes": self._peak_sites, RETAINED: sites}
-        for finding in limit_findings(metrics, limits, usage.device):
-            draft.findings.append(
-                with_holders(replace(finding, sites=by_metric[finding.metric or ""]), holders)
-            )
-        draft.notes.extend([*dict.fromkeys(_cures(holders)), *filter(None, [probe.caveat])])
-        draft.tables.extend(_tables(holders, self._peak_sites))
+        broken = limit_findings(metrics, limits, usage.device)
+        findings = [with_holders(replace(one, sites=by_metric[one.metric or ""]), holders) for one in broken]
+        notes = [*dict.fromkeys(_cures(holders)), *filter(None, [probe.caveat])]
+        draft = replace(draft, findings=findings, notes=notes, tables=_tables(holders, self._peak_sites))
         return with_emulation(decide(draft, doubt=usage._blind_spot, error=self._error), self._omissions)
 
 

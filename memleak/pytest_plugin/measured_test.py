@@ -21,7 +21,8 @@ from memleak.capture.records import Plan, Stop
 from memleak.checkpoints.saves import with_saved_checkpoints
 from memleak.emulator.labels import with_card, with_emulation
 from memleak.emulator.launch import ranks_in_job
-from memleak.model.results import PEAK_METRICS, RETAINED, UNDECIDED, Result, Site, decide
+from memleak.model.results import PEAK_METRICS, RETAINED, UNDECIDED, Result, decide
+from memleak.model.site import Site
 from memleak.pytest_plugin.bookkeeping import Rewinder
 from memleak.pytest_plugin.markers import MarkerOptions
 from memleak.pytest_plugin.suite import suite_of
@@ -32,11 +33,10 @@ _Attempt = contextlib.AbstractContextManager[None]
 
 def result_of_usage(name: str, usage: Usage) -> Result:
     probe = registry.probe_for(usage.device)
-    draft = draft_for(name, probe)
-    draft.metrics.update(peak_bytes=usage.peak_bytes, resident_bytes=usage.resident_bytes)
+    metrics: dict[str, float] = {"peak_bytes": usage.peak_bytes, "resident_bytes": usage.resident_bytes}
     if (workspace := probe.other_metrics().get("workspace_bytes")) is not None:
-        draft.metrics["workspace_bytes"] = workspace
-    draft.notes.extend(filter(None, [probe.caveat]))
+        metrics["workspace_bytes"] = workspace
+    draft = replace(draft_for(name, probe), metrics=metrics, notes=[*filter(None, [probe.caveat])])
     return with_emulation(decide(draft, doubt=usage._blind_spot), usage._omissions)
 
 
@@ -84,13 +84,13 @@ class MeasuredTest:
     def _repeat(self, session: Session, body: object, rewinder: Rewinder) -> Iterator[_Attempt]:
         session.begin(body)
         yield self._first_run()
-        while self.is_repeatable and not session.status.has_ended and session.step_done():
+        while self.is_repeatable and not session.status.progress.has_ended and session.step_done():
             rewinder.rewind()
             yield self._later_run(session)
         if self.is_repeatable:
-            if not session.status.has_ended:
+            if not session.status.progress.has_ended:
                 session.finish()
-            self._repeated, self._peak_sites = session.result(), session.status.peak_sites
+            self._repeated, self._peak_sites = session.result(), session.status.diagnoses.peak_sites
 
     @contextlib.contextmanager
     def _first_run(self) -> Iterator[None]:
@@ -109,12 +109,12 @@ class MeasuredTest:
         self._peak_sites = {metric: tracer.sites(metric, result.device) for metric in PEAK_METRICS}
         limits = {} if peak_limit is None else {"peak_bytes": peak_limit}
         if retention and retained_limit is not None:
-            result.metrics[RETAINED], self._peak_sites[RETAINED], holding = retention.measure(retained_limit)
-            result, limits[RETAINED] = replace(result, holders=holding.holders), retained_limit
-        for finding in limit_findings(result.metrics, limits, result.device):
-            finding = replace(finding, sites=self._peak_sites.get(finding.metric or "", []))
-            result.findings.append(with_holders(finding, result.holders))
-        self._once = result
+            size, self._peak_sites[RETAINED], holding = retention.measure(retained_limit)
+            result = replace(result, metrics=result.metrics | {RETAINED: size}, holders=holding.holders)
+            limits[RETAINED] = retained_limit
+        broken = limit_findings(result.metrics, limits, result.device)
+        findings = (replace(one, sites=self._peak_sites.get(one.metric or "", [])) for one in broken)
+        self._once = replace(result, findings=[with_holders(one, result.holders) for one in findings])
 
     @contextlib.contextmanager
     def _later_run(self, session: Session) -> Iterator[None]:
@@ -125,7 +125,7 @@ class MeasuredTest:
             if session.status.stop or failure.is_out_of_memory:
                 session.finish(Stop.FAILED, error)
                 return
-            run = f"run {session.status.taken + 1} {failure.description}"
+            run = f"run {session.status.progress.taken + 1} {failure.description}"
             doubt = f"The test is not repeatable: it passed, but {run}. There is no leak verdict."
             draft = Result(self._item.nodeid, UNDECIDED, traceback=failure.traceback)
             self._repeated, self.is_repeatable = decide(draft, doubt=doubt), False
@@ -148,7 +148,8 @@ class MeasuredTest:
             doubts.append("memleak_checkpoint inspects tmp_path, but the test does not use that fixture.")
         if not self.options.repeats:
             device = draft.device or self._device
-            draft.findings.extend(limit_findings(draft.metrics, self._settings.limits, device))
+            broken = limit_findings(draft.metrics, self._settings.limits, device)
+            draft = replace(draft, findings=draft.findings + broken)
         result = with_card(decide(draft, doubt=" ".join(doubts)))
         (result,) = require_measured([result], self.options.own_limits)
         if self._comparison:

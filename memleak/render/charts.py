@@ -20,6 +20,7 @@ _SERIES_TITLES = {
     "reserved": "Reserved memory",
     "python": "Python objects",
     "native": "Native heap",
+    "resident": "Resident memory",
     "copied": "Memory copied from the parent",
     "fd": "Open descriptors",
     "thread": "Threads",

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from memleak.model.results import COUNTED_RESOURCES, FORESEEABLE_STEPS, RETAINED, Finding, Result, Site
+from memleak.model.results import COUNTED_RESOURCES, FORESEEABLE_STEPS, RETAINED, Finding, Result
+from memleak.model.site import Site
 from memleak.render import peaks, wording
 from memleak.render.grids import Grid, headline_metrics, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline

@@ -2,7 +2,6 @@
 
 from html import escape
 
-from memleak import model
 from memleak.model.results import Result
 from memleak.render.details import details_of
 from memleak.render.grids import Grid
@@ -47,6 +46,3 @@ def _table(grid: Grid) -> str:
     title = f'<div style="font-weight: 600">{escape(grid.title)}</div>'
     table = f'<table style="margin: 4px 0 8px"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     return title + table + (f"<div>{escape(grid.more)}</div>" if grid.more else "")
-
-
-model.embed = embed

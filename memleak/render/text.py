@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from memleak import model
 from memleak.model.results import Result
 from memleak.render.details import Details, Fact, Item, details_of, list_metrics
 from memleak.render.grids import Grid
@@ -79,6 +78,3 @@ def _grid_lines(grid: Grid) -> Iterator[str]:
         yield "  ".join(cell.rjust(w) if column.numeric else cell.ljust(w) for cell, w, column in cells)
     if grid.more:
         yield grid.more
-
-
-model.describe = describe

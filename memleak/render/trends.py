@@ -1,6 +1,7 @@
 """Which series a finding is about, and its shape in a few characters."""
 
 from bisect import bisect_left
+from itertools import pairwise
 
 from memleak.model.results import Finding, Result, Series
 
@@ -18,7 +19,9 @@ def series_at_fault(result: Result, finding: Finding) -> Series | None:
         return None
     name = _SERIES_OF_KIND.get(finding.kind, "native" if finding.resource == "graph" else finding.resource)
     own = (one for one in result.series if (one.process, one.phase) == (finding.process, finding.phase))
-    named = [series for series in own if series.name == name]
+    # Python's large objects lie in the native heap.
+    named = [series for series in own if series.name in (name, "native" if name == "python" else name)]
+    named.sort(key=lambda series: min(series.values, default=0) - max(series.values, default=0))
     return next((series for series in named if series.device == finding.device), named[0] if named else None)
 
 
@@ -41,6 +44,8 @@ def sparkline(series: Series | None, bars: str, *, least_share: float = 0) -> st
     edges = (steps[0] + (steps[-1] + 1 - steps[0]) * cell // _WIDTH for cell in range(_WIDTH))
     starts = [bisect_left(steps, edge) for edge in edges]
     floors = [min(values[start:]) for start in starts]
+    if not least_share and floors[-1] <= floors[0]:  # growth that was freed before the end
+        floors = [min(values[start : max(end, start + 1)]) for start, end in pairwise([*starts, len(values)])]
     low = min(floors)
     span = max(max(floors) - low, max(floors) * least_share, 1)
     return "".join(bars[round((floor - low) / span * (len(bars) - 1))] for floor in floors)

@@ -109,11 +109,12 @@ def _describe_coverage(passes: Sequence[Coverage]) -> str:
         "tensor": "tensors",
         "python": "Python objects",
         "native": "the native heap",
+        "resident": "resident memory",
     }.items():
         if rate := max(one.smallest_rates.get(name, 0) for one in passes):
-            rates.append(f"{subject} by {format_bytes(math.ceil(rate))}")
+            rates.append(f"{format_bytes(math.ceil(rate))} in {subject}")
     opening = "The pass covers" if len(passes) == 1 else "The shortest pass covers"
-    return f"{opening} {extent}. It would have seen growth of {', '.join(rates)} a step."
+    return f"{opening} {extent}. What stays grew in a step by less than {', '.join(rates)}."
 
 
 def first_rows(rows: Sequence[T]) -> tuple[Sequence[T], str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from memleak.analysis.growth import FRAGMENTATION_HINT
+from memleak.capture.kinds import FRAGMENTATION_HINT
 from memleak.checkpoints.formats import opened
 from memleak.checkpoints.unpickler import load_inert
 from memleak.model.places import Place, Places

@@ -13,7 +13,8 @@ import shutil
 import signal
 import time
 import warnings
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
 
 import psutil
 
@@ -24,7 +25,6 @@ from memleak.system.tasks import STACK_SIGNAL, Task
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 START_UP_STACK = "start-up.txt"  # where the server writes that, in the scratch folder
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_POLL_SECONDS = 0.02
 
 
 KILL = "kill"  # an order to end every descendant, which is answered with None when they are gone
@@ -40,8 +40,12 @@ def main(descriptor: str, scratch: str, preload: str, is_real: str) -> None:
             pkgutil.resolve_name(preload)()
         faulthandler.unregister(STACK_SIGNAL)
     task, running, server = None, dict[int, int](), os.getpid()
-    with Connection(int(descriptor)) as connection, contextlib.suppress(EOFError, OSError):
-        task = _serve(connection, running)
+    with (
+        Connection(int(descriptor)) as connection,
+        _waking_on_exits() as exits,
+        contextlib.suppress(EOFError, OSError),
+    ):
+        task = _serve(connection, running, exits)
     if task is None:
         if is_real:
             _outlive(running)
@@ -65,13 +69,30 @@ def _outlive(running: dict[int, int]) -> None:
         running.pop(os.wait()[0], None)
 
 
-def _serve(connection: Connection, running: dict[int, int]) -> Task:
+@contextlib.contextmanager
+def _waking_on_exits() -> Iterator[int]:
+    """Yield a descriptor that can be read when a child has ended. Polling would slow the job."""
+    ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    handler, earlier = signal.signal(signal.SIGCHLD, lambda *_: None), signal.set_wakeup_fd(ends[1])
+    try:
+        yield ends[0]
+    finally:
+        signal.set_wakeup_fd(earlier)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
+        for end in ends:
+            os.close(end)
+
+
+def _serve(connection: Connection, running: dict[int, int], exits: int) -> Task:
     """Follow orders: tasks to start, a signal to pass on, or KILL. Only a child returns.
 
     It sends the tasks' indexes by process ID as they start, and (index, exit code, time) for each that ends.
     """
     while True:
-        order = connection.recv() if connection.poll(_POLL_SECONDS if running else None) else None
+        ready = wait([connection, exits])
+        if exits in ready:
+            os.read(exits, 4096)
+        order = connection.recv() if connection in ready else None
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in running:

@@ -13,7 +13,7 @@ from pathlib import Path
 from memleak.supervisor.fork_server import FORWARDED, KILL, adopt_orphans, kill_descendants
 from memleak.system.tasks import IMPORT_MEMLEAK, Task
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = {True: 0.1, False: 0.4}  # by whether it is isolated, and so may be stopped for its memory
 _OUTPUT_TAIL = 4000
 _SERVE = "from memleak.supervisor.fork_server import main; main(*sys.argv[1:])"
 # The working folder leaves the path, or a user's random.py would be imported.
@@ -103,7 +103,7 @@ class Launcher:
         """Wait a moment, or until a task ends or a signal comes. Meanwhile, drain the output."""
         output = [self._server.stdout.fileno()] if self._server.stdout else []
         sources = [self._signals.wakeup, *([] if self.is_lost else [self._connection.fileno()]), *output]
-        deadline, ready = time.monotonic() + _POLL_SECONDS, output
+        deadline, ready = time.monotonic() + _POLL_SECONDS[self._is_isolated], output
         while ready == output and (left := deadline - time.monotonic()) > 0:
             ready = select.select(sources, [], [], left)[0]
             if output and output[0] in ready:

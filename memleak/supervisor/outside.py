@@ -4,12 +4,14 @@ import contextlib
 import os
 import time
 from collections.abc import Container
+from dataclasses import replace
 
 import psutil
 
 from memleak.capture.file import Capture
 from memleak.capture.folder import Folder
-from memleak.capture.records import Child, Plan, Status
+from memleak.capture.kinds import PRIVATE
+from memleak.capture.records import Child, Plan, Role, Status
 from memleak.model.results import UNDECIDED, Result
 
 _START_UP_SECONDS = 5  # any program grows while it loads
@@ -46,7 +48,7 @@ class OutsideSampler:
                 private = private_bytes(process)
                 capture, first, since = self._captures.get(process) or self._follow(process, step)
                 if private:  # a zombie has none
-                    capture.column("private", "host", 1024).add(step - first, private)
+                    capture.column(PRIVATE.name, "host", 1024).add(step - first, private)
                 if time.monotonic() - since > _START_UP_SECONDS:
                     capture.beat(step - first)
 
@@ -59,7 +61,9 @@ class OutsideSampler:
     def _follow(self, process: psutil.Process, step: int) -> tuple[Capture, int, float]:
         child = Child(f"{process.name()} (process {process.pid})", process.name(), time.monotonic_ns())
         status = Status(Result(self._plan.name, UNDECIDED), child=child)
-        capture = self._folder.new_capture(self._plan, status, f"outside-{process.pid}.capture")
-        capture.column("private", "host", 1024)
+        capture = self._folder.new_capture(
+            replace(self._plan, role=Role.HELPER), status, f"outside-{process.pid}.capture"
+        )
+        capture.column(PRIVATE.name, "host", 1024)
         capture.publish()
         return self._captures.setdefault(process, (capture, step, time.monotonic()))

@@ -18,8 +18,8 @@ from memleak.analysis.review import in_lockstep
 from memleak.analysis.verdict import judge
 from memleak.capture.file import BROKEN_OFF, DOORBELL
 from memleak.capture.folder import Folder, read_stack
-from memleak.capture.records import Cause, Ending, Plan
-from memleak.emulator.launch import current_emulation, lone_rank
+from memleak.capture.records import Cause, Ending, Plan, Role
+from memleak.emulator.launch import current_emulation, emulated_card, lone_rank
 from memleak.model.environment import describe_environment
 from memleak.model.results import Result
 from memleak.supervisor.fork_server import START_UP_STACK
@@ -44,9 +44,18 @@ class Supervisor(contextlib.ExitStack):
     """Runs workloads in isolation, or a script as if memleak were not there."""
 
     def __init__(
-        self, *, captures: Path | None, stdout: int | None, preload: str = "", undo: UndoLog | None = None
+        self,
+        role: Role,
+        *,
+        captures: Path | None,
+        stdout: int | None,
+        preload: str = "",
+        undo: UndoLog | None = None,
     ) -> None:
-        """Captures are kept in `captures`, and `undo` is settled after each job. See too `Launcher`."""
+        """A job in the `role` of a workload runs only to be measured, even if it is a script.
+
+        Captures are kept in `captures`, and `undo` is settled after each job. See too `Launcher`.
+        """
         super().__init__()
         self.on_progress: Callable[[Plan, int], None] = lambda plan, step: None
         self.on_leak: Callable[[Result, float], None] | None = None  # also given the seconds of a step
@@ -54,7 +63,8 @@ class Supervisor(contextlib.ExitStack):
         self._numbers, self._kept = itertools.count(), itertools.count(1)
         self._launcher: Launcher | None = None
         self._cannot_start = False  # so later jobs need not wait to find that out
-        self._undo, self._is_real = undo, not (preload or current_emulation())
+        self._is_isolated = role is Role.WORKLOAD
+        self._undo, self._is_real = undo, not (self._is_isolated or current_emulation())
         self._fault: str | None = None  # of its own, in the job that is running
         self._signals = self.enter_context(Signals(DOORBELL))
         self._scratch = Path(tempfile.mkdtemp(prefix="memleak-"))
@@ -88,6 +98,7 @@ class Supervisor(contextlib.ExitStack):
         """
         if world := lone_rank():  # which stands in for the ranks of a mark or the configuration
             plan, ranks = replace(plan, rank=world.rank), ()
+        plan = replace(plan, emulated_card=emulated_card())
         plans = [replace(plan, rank=index) for index in range(len(ranks))] or [plan]
         for snapshot in filter(None, (own.own_snapshot for own in plans)):
             require_output(snapshot, "snapshot")
@@ -114,7 +125,7 @@ class Supervisor(contextlib.ExitStack):
         try:
             with self._sparing_the_script(trees):
                 cause = self._follow(launcher, plan, trees, timeout) if trees else cause
-            if self._fault or (cause is Cause.ITSELF and not (self._is_real or self._preload)):
+            if self._fault or (cause is Cause.ITSELF and not (self._is_real or self._is_isolated)):
                 launcher.wait_for_tasks()  # an emulated script may yet save, from a thread or as it exits
         finally:
             undone = self._end(launcher, cause)
@@ -148,7 +159,7 @@ class Supervisor(contextlib.ExitStack):
         try:
             yield
         except Exception as error:
-            if self._preload:
+            if self._is_isolated:
                 raise
             self._fault = describe_fault(error)
             announce_fault(self._fault)
@@ -187,14 +198,14 @@ class Supervisor(contextlib.ExitStack):
             is_paused = any(header.is_paused for header in headers)
             has_broken_off = any(tree.main.header.is_paused == BROKEN_OFF for tree in trees)
             has_exited = len(launcher.exits) == len(trees)
-            if all(ended) and (not plan.is_script or has_exited or idle > _GRACE_SECONDS):
+            if all(ended) and (not plan.role.runs_by_itself or has_exited or idle > _GRACE_SECONDS):
                 return Cause.ITSELF
             if launcher.is_lost and not (self._is_real and launcher.running):
                 return Cause.LOST
-            if has_broken_off and self._preload:
+            if has_broken_off and self._is_isolated:
                 return Cause.SUPERVISOR
             pids = {tree.main.header.pid for tree in trees} - {os.getpid()}
-            if not pids and (self._preload or not launcher.running) and start_up.hangs(waited):
+            if not pids and (self._is_isolated or not launcher.running) and start_up.hangs(waited):
                 _ask_for_stacks([launcher.pid])
                 self._cannot_start = True
             elif (
@@ -207,18 +218,22 @@ class Supervisor(contextlib.ExitStack):
                 return Cause.TIMEOUT
             codes = {index: code for index, (code, _) in launcher.exits.items()}
             if not is_paused and any(
-                _dooms_the_rest(one, codes.get(i)) for i, one in enumerate(trees) if ended[i]
+                _leaves_peers_waiting(one, codes.get(i)) for i, one in enumerate(trees) if ended[i]
             ):
                 since_failure += waited
             if since_failure > _GRACE_SECONDS and not all(ended):
                 return Cause.SUPERVISOR
-            if self._preload and (self.was_interrupted or _is_using_up_memory()):
+            if self._is_isolated and (self.was_interrupted or _is_using_up_memory()):
                 return Cause.INTERRUPT if self.was_interrupted else Cause.MEMORY
         return Cause.START_UP
 
     def _answer(self, plan: Plan, running: list[Tree], has_lost_peer: bool) -> None:
         asking = [tree for tree in running if tree.main.is_asking]
-        together = [tree for tree in asking if not (plan.is_script or tree.main.read().status.has_ended)]
+        together = [
+            tree
+            for tree in asking
+            if not (plan.role.runs_by_itself or tree.main.read().status.progress.has_ended)
+        ]
         for tree in asking:
             if tree not in together:
                 tree.main.tell(tree.instruct_main())
@@ -231,16 +246,16 @@ class Supervisor(contextlib.ExitStack):
             sure = [one.recording for one in tree.answered if one.reviewer.is_sure_of_a_leak(one.recording)]
             if self.on_leak and sure and (result := judge(*tree.folder.read_captures())).findings:
                 on_leak, self.on_leak = self.on_leak, None
-                on_leak(result, sure[0].status.seconds / sure[0].status.taken)
+                on_leak(result, sure[0].status.progress.seconds / sure[0].status.progress.taken)
 
 
-def _dooms_the_rest(tree: Tree, exit_code: int | None) -> bool:
+def _leaves_peers_waiting(tree: Tree, exit_code: int | None) -> bool:
     """Say whether the other ranks may be waiting for one that has ended. A script's may go on alone."""
     main = tree.main
     if main.header.is_finished and not main.recording.header.is_finished:
         main.read()
     has_succeeded = exit_code == 0 if not main.header.is_finished else not main.recording.status.failure
-    return not (main.recording.plan.is_script and has_succeeded)
+    return not (main.recording.plan.role.runs_by_itself and has_succeeded)
 
 
 def _ask_for_stacks(pids: Iterable[int]) -> None:

@@ -5,14 +5,12 @@ from pathlib import Path
 
 import psutil
 
-from memleak.analysis.growth import PATIENCE
 from memleak.analysis.review import Instruction, Reviewer
 from memleak.analysis.trend import LEAST_STEPS
 from memleak.capture.file import Recording, answer, fits_as_answer, read_capture, read_header
 from memleak.capture.folder import MAIN, Folder
-from memleak.capture.records import Plan, Status
-from memleak.emulator.labels import with_card
-from memleak.model.results import UNDECIDED, Result
+from memleak.capture.kinds import PATIENCE
+from memleak.capture.records import Plan, Role, Status
 from memleak.supervisor.outside import OutsideSampler
 
 _MOST_ENDED = 128  # captures of children that are kept; those with the fewest steps go first
@@ -32,7 +30,7 @@ class Followed:
 
     def read(self) -> Recording:
         earlier, self.recording = self.recording, read_capture(self.path)
-        if self.recording.status.generation != earlier.status.generation:
+        if self.recording.status.progress.generation != earlier.status.progress.generation:
             self.reviewer = Reviewer(may_die=True)
         return self.recording
 
@@ -52,7 +50,7 @@ class Tree:
         folder.path.mkdir(parents=True)
         self.folder, self.lock = folder, folder.lock()
         # It stands in until the process makes its own, so that there is one however early that dies.
-        status = Status(with_card(Result(plan.name, UNDECIDED)), fault="its process could not open a capture")
+        status = Status(plan.draft, fault="its process could not open a capture")
         folder.new_capture(plan, status).pause(True)
         self.main = Followed(folder.path / MAIN)
         self.answered: list[Followed] = []  # in the last poll
@@ -62,7 +60,7 @@ class Tree:
     @property
     def trainers(self) -> list[Followed]:
         """The processes whose steps are progress."""
-        return [self.main, *(one for one in self._live() if not one.recording.status.is_helper)]
+        return [self.main, *(one for one in self._live() if one.recording.plan.role is not Role.HELPER)]
 
     def _live(self) -> list[Followed]:
         return [child for child in self._children.values() if not child.is_gone]
@@ -92,7 +90,7 @@ class Tree:
             other.is_gone and other.header.step < child.header.step
             for other in self._children.values()
             if other.has_diagnosed and other is not child
-            if own and (sibling := other.recording.status.child) and sibling.role == own.role
+            if own and (sibling := other.recording.status.child) and sibling.group == own.group
         )
 
     def instruct_main(self) -> Instruction:

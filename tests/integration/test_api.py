@@ -151,7 +151,8 @@ def test_memleak_finds_no_leak_in_itself(tmp_path):
 
         def levels():
             gc.collect()
-            return [read() for read in [*HostProbe().heaps.values(), psutil.Process().num_fds]]
+            heaps = HostProbe().heaps
+            return [heaps["python"](), heaps["native"](), psutil.Process().num_fds()]
 
         verdicts = set()
         for number in range(1000):

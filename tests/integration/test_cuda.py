@@ -14,7 +14,7 @@ import memleak
 from memleak.agent.probes import cuda, registry
 from memleak.agent.session import Session
 from memleak.agent.steps.stepping import run_steps
-from memleak.capture.records import Plan
+from memleak.capture.records import Plan, Role
 from memleak.emulator.launch import current_emulation
 from memleak.settings import Settings
 from memleak.snapshots.inspection import summarise
@@ -261,7 +261,7 @@ def test_a_limit_names_the_lines_at_a_peak_however_late_it_comes():
 def test_watching_leaves_the_peak_counters_and_a_finding_saves_a_snapshot(tmp_path):
     allocate(64 * MIB)
     peak, path = torch.cuda.max_memory_allocated(), tmp_path / "s.pickle"
-    plan = Plan("script", Settings(steps=64), is_script=True, snapshot=path)
+    plan = Plan("script", Settings(steps=64), role=Role.SCRIPT, snapshot=path)
     with Session.unsupervised(plan, "cpu") as session:
         run_steps(session, leak(4096))
         result = session.result()

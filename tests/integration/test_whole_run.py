@@ -30,7 +30,7 @@ def test_the_healthy_job_passes_and_says_what_that_covers(function):
     coverage = result["coverage"]
     assert coverage["steps"] >= result["steps"] > 0 and coverage["seconds"] > 0
     assert (coverage["processes"], coverage["is_cut_short"]) == (1, False)
-    assert coverage["smallest_rates"].keys() == {"tensor", "python", "native"}
+    assert coverage["smallest_rates"].keys() == {"tensor", "python", "native", "resident"}
 
 
 def test_a_leak_that_starts_late():

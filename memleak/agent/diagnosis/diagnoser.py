@@ -7,30 +7,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from memleak.agent.diagnosis.host_growth import investigate_host
+from memleak.agent.diagnosis.idle import STEPS as IDLE_STEPS
+from memleak.agent.diagnosis.idle import IdleFinder
 from memleak.agent.diagnosis.investigation import PHASE_SECONDS, Investigation
+from memleak.agent.diagnosis.piles import PileFinder
+from memleak.agent.diagnosis.resident_growth import investigate_resident
 from memleak.agent.diagnosis.seldom_growth import SeldomGrowth
 from memleak.agent.diagnosis.tensor_growth import SiteTracker, investigate_cycle, investigate_growth
 from memleak.agent.diagnosis.walk import MAX_SECONDS, Walk, drop_copies_of_locals
+from memleak.agent.pause import Pause
 from memleak.agent.probes.sampler import Sampler
+from memleak.agent.probes.tensor_usage import TensorUsage
 from memleak.analysis.growth import Suspect
 from memleak.analysis.review import seconds_allowed
+from memleak.capture.kinds import NATIVE, Method
 from memleak.capture.records import Evidence, Plan, Status
 from memleak.model.places import Places
 from memleak.system.garbage import collector_paused
 from memleak.system.stacks import raise_if_from_signal_handler
 
-_HOST_SERIES = ("python", "native", "copied", "shared", "fd", "thread", "process")
-_DEVICE_SERIES = ("private_pool", "managed")  # no tensor accounts for these
-_ABOUT_HOLDERS = (
-    *("retainers", "is_named", "named_at", "hint", "bound", "is_cache"),
-    *("graph_nodes", "is_plain", "local_depth", "is_library_local"),
-)
-
 
 class Diagnoser:
     """Traces devices, examines suspects, and puts what it finds into the status."""
 
-    def __init__(self, sampler: Sampler, status: Status, plan: Plan) -> None:
+    def __init__(self, sampler: Sampler, status: Status, plan: Plan, paused: Pause) -> None:
+        """Work that no instruction has asked for is done while `paused`."""
         self.workload: object = None
         self._sampler, self._status, self._plan, self._ignore = sampler, status, plan, plan.settings.ignore
         self._trackers: dict[str, SiteTracker] = {}
@@ -38,6 +39,30 @@ class Diagnoser:
         self._queue: deque[Suspect] = deque()
         self._current: tuple[Suspect, Investigation] | None = None
         self._spent = 0.0  # seconds, on that
+        self._paused, self._idle = paused, IdleFinder()
+        self.seeks_idle = False
+        self.piles = PileFinder(sampler, status, plan, paused)
+
+    def next_work(self, step: int) -> int | None:
+        """Return the next step at which it has anything to do, if the steps until then are like this one."""
+        if self._current or self._seldom.waiting or not self.piles.is_at_rest:
+            return step + 1
+        return next((one for one in IDLE_STEPS if one > step and self.seeks_idle), None)
+
+    def after_step(self, step: int) -> None:
+        """Go on with what needs no instruction."""
+        self.piles.after_step(self.workload)
+        if self._seldom.waiting:
+            self._seldom.advance(has_stepped=True)
+        if step in IDLE_STEPS and self.seeks_idle:
+            usage = max(self._sampler.usage.values(), key=lambda one: one.live)
+            if self._idle.has_work_at(step, usage):
+                self._sampler.do_own_work(lambda: self._seek_idle(step, usage))
+
+    def _seek_idle(self, step: int, usage: TensorUsage) -> None:
+        with self._paused:
+            self._status.diagnoses.idle = self._idle.at(step, usage, self.workload)
+            drop_copies_of_locals(self.workload)
 
     @property
     def is_busy(self) -> bool:
@@ -51,17 +76,24 @@ class Diagnoser:
     def _window(self) -> float:
         """The seconds for which steps may be slowed by tracing. A script's time is not memleak's to spend."""
         return (
-            min(PHASE_SECONDS, max(0.25, self._status.seconds / 50))
-            if self._plan.is_script
+            min(PHASE_SECONDS, max(0.25, self._status.progress.seconds / 50))
+            if self._plan.role.runs_by_itself
             else PHASE_SECONDS
         )
 
     def close(self) -> None:
         if self._current:
             self._current[1].close()
-        self._current = None
+        self._current = self.workload = None
         self._queue.clear()
+        self.stop_looking()
         self.trace([])
+
+    def stop_looking(self) -> None:
+        """End all that waits for further steps without an instruction."""
+        self._seldom.advance(has_stepped=False)
+        self._idle.close()
+        self.piles.close()
 
     def trace(self, devices: Sequence[str]) -> None:
         """Trace allocations on these devices, and on no others."""
@@ -77,7 +109,7 @@ class Diagnoser:
 
     def take_census(self) -> None:
         for tracker in self._trackers.values():
-            tracker.count(self._sampler.step, has_ended=self._status.has_ended)
+            tracker.count(self._sampler.step, has_ended=self._status.progress.has_ended)
 
     def examine(self, suspects: Sequence[Suspect], *, can_step: bool) -> None:
         self._queue.extend(suspects)
@@ -93,10 +125,11 @@ class Diagnoser:
     def _start_next(self, can_step: bool) -> None:
         while self._queue and not self._current:
             suspect = self._queue.popleft()
-            self._status.examined_at[suspect.key] = self._sampler.step
+            self._seldom.advance(has_stepped=False)  # Python has one tracer
+            self._status.diagnoses.examined_at[suspect.key] = self._sampler.step
             investigation = self._investigation(suspect, can_step)
             if investigation is None:
-                self._status.evidence.setdefault(suspect.key, Evidence())
+                self._status.diagnoses.evidence.setdefault(suspect.key, Evidence())
                 continue
             self._current, self._spent = (suspect, investigation), 0.0
             self._resume(None)
@@ -104,36 +137,51 @@ class Diagnoser:
                 self._resume(False)
 
     def _investigation(self, suspect: Suspect, can_step: bool) -> Investigation | None:
-        sampler, gap = self._sampler, suspect.trend.gap
-        if suspect.name == "tensor":
-            tracker, count_grows = self._trackers[suspect.device], not suspect.is_count_flat
-            return investigate_growth(tracker, sampler.step, gap, self.workload, sampler.collect, count_grows)
-        places = Places(self._ignore)
-        if can_step and suspect.name == "collected":
-            return investigate_cycle(sampler.usage[suspect.device].probe, places, gap, sampler.collect)
+        sampler, method, gap, places = (
+            self._sampler,
+            suspect.kind.method,
+            suspect.trend.gap,
+            Places(self._ignore),
+        )
+        if method is Method.BLOCKS:
+            tracker, fresh = (
+                self._trackers[suspect.device],
+                None if suspect.blocks_per_step else sampler.fresh_blocks,
+            )
+            return investigate_growth(tracker, sampler.step, gap, self.workload, sampler.collect, fresh)
         if suspect.is_seldom:
-            return self._seldom.investigate(suspect, sampler.step, self.workload)
-        if can_step and (read := self._reader_of(suspect)):
-            collect, seconds = sampler.collect, self._window
-            return investigate_host(suspect, read, places, self.workload, collect, seconds, sampler.step)
-        return None
+            return self._seldom.investigate(
+                suspect, sampler.step, self.workload, places, self._reader_of(suspect)
+            )
+        if method is Method.NONE or not can_step:
+            return None
+        if method is Method.GARBAGE:
+            return investigate_cycle(sampler.usage[suspect.device].probe, places, gap, sampler.collect)
+        read = self._reader_of(suspect)
+        counted = investigate_host(
+            suspect, read, places, self.workload, sampler.collect, self._window, sampler.step
+        )
+        return (
+            investigate_resident(suspect, read, places, self.workload, counted)
+            if method is Method.PAGES
+            else counted
+        )
 
-    def _reader_of(self, suspect: Suspect) -> Callable[[], int] | None:
-        if suspect.name in _DEVICE_SERIES:
-            counters = self._sampler.usage[suspect.device].probe.other_counters
-            return lambda: counters()[suspect.name]
-        if suspect.name in _HOST_SERIES:
-            readers = self._sampler.host.readers | self._sampler.host.heaps
-            return readers.get("native" if suspect.name == "python" else suspect.name) or readers["python"]
-        return None
+    def _reader_of(self, suspect: Suspect) -> Callable[[], int]:
+        if usage := self._sampler.usage.get(suspect.device):
+            return lambda: usage.probe.other_counters()[suspect.name]
+        readers = self._sampler.host.readers | self._sampler.host.heaps
+        return (
+            readers.get(NATIVE.name, readers[suspect.name]) if suspect.kind.is_heap else readers[suspect.name]
+        )
 
     def _resume(self, has_stepped: bool | None) -> None:
         if self._current is None:
             return
         suspect, investigation = self._current
-        start, left = time.monotonic(), max(3, seconds_allowed(self._plan) - self._status.seconds)
+        start, left = time.monotonic(), max(3, seconds_allowed(self._plan) - self._status.progress.seconds)
         # In a script, the searches of one diagnosis share the time of one.
-        Walk.latest = start + (max(1, MAX_SECONDS - self._spent) if self._plan.is_script else left)
+        Walk.latest = start + (max(1, MAX_SECONDS - self._spent) if self._plan.role.runs_by_itself else left)
         try:
             with collector_paused():
                 investigation.send(has_stepped)  # type: ignore[arg-type]
@@ -146,21 +194,33 @@ class Diagnoser:
         finally:
             Walk.latest, self._spent = math.inf, self._spent + time.monotonic() - start
         drop_copies_of_locals(self.workload)
-        self._current, evidence.named_at = None, self._status.taken - self._plan.settings.warmup
-        earlier = self._status.evidence.get(suspect.key)
-        if earlier and _are_of_other_lines(earlier, evidence):
-            earlier = None
-        # A workload that has ended has let go of its names.
-        if earlier and not evidence.is_named and (earlier.is_named or not evidence.retainers):
-            kept = {name: getattr(earlier, name) for name in _ABOUT_HOLDERS}
-            if evidence.retainers:  # it has outlived the calls that held it
-                kept |= {"local_depth": 0, "is_library_local": False}
-            evidence = replace(evidence, **kept)
-        evidence.kept_at = evidence.kept_at or (earlier.kept_at if earlier else None)
-        if earlier is None or evidence.sites or evidence.ignored_sites or not earlier.sites:
-            self._status.evidence[suspect.key] = evidence
+        self._current, evidence.holders.named_at = (
+            None,
+            self._status.progress.taken - self._plan.settings.warmup,
+        )
+        known = self._status.diagnoses.evidence
+        known[suspect.key] = _merged(known.get(suspect.key), evidence)
+
+
+def _merged(earlier: Evidence | None, later: Evidence) -> Evidence:
+    """A workload that has ended has let go of its names, and perhaps of the growth itself."""
+    if earlier is None or _are_of_other_lines(earlier, later):
+        return later
+    if earlier.lines.sites and not (later.lines.sites or later.lines.ignored_sites):
+        return earlier
+    has_found_nothing = not later.holders.retainers and later.holders.is_plain is None
+    knew_more = earlier.holders.is_named or (earlier.holders.retainers and not later.holders.retainers)
+    if not later.holders.is_named and (knew_more or has_found_nothing):
+        has_outlived_calls = bool(later.holders.retainers)
+        later.holders = (
+            replace(earlier.holders, local_depth=0, is_library_local=False)
+            if has_outlived_calls
+            else earlier.holders
+        )
+    later.kept_at = later.kept_at or earlier.kept_at
+    return later
 
 
 def _are_of_other_lines(earlier: Evidence, later: Evidence) -> bool:
-    before, now = ({(site.file, site.line) for site in one.sites} for one in (earlier, later))
+    before, now = ({(site.file, site.line) for site in one.lines.sites} for one in (earlier, later))
     return bool(before and now) and before.isdisjoint(now)

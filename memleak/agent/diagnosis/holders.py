@@ -16,6 +16,7 @@ from memleak.model.results import Holder
 from memleak.system.garbage import collector_paused
 
 _MOST_HOLDERS = 100
+NOT_SEARCHED = "(not searched for)"
 
 
 class Holding(NamedTuple):
@@ -25,10 +26,12 @@ class Holding(NamedTuple):
     caches: list[str]
 
 
-def find_holders(sizes: Mapping[int, int], *, into_libraries: bool = True) -> Holding:
+def find_holders(
+    sizes: Mapping[int, int], *, into_libraries: bool = True, workload: object = None
+) -> Holding:
     """`sizes` has the bytes of each block by its address. Each counts once, for the nearest name."""
     walk, left, held = Walk(), dict(sizes), dict[int, tuple[Visit, Counter[str]]]()
-    users, libraries = find_roots(None)
+    users, libraries = find_roots(workload)
     with collector_paused():
         for roots in (*notebook_roots(), users, *([libraries] if into_libraries else [])):
             for visit, _ in walk.spread(roots, into_libraries=roots is libraries):
@@ -46,7 +49,7 @@ def find_holders(sizes: Mapping[int, int], *, into_libraries: bool = True) -> Ho
             if path.is_cache and not isinstance(owner.path()[0].name, LocalName):
                 caches.append(text)
         if left:
-            unnamed = explain_unreached(set(left), walk, None)[0] if into_libraries else "(not searched for)"
+            unnamed = explain_unreached(set(left), walk, None)[0] if into_libraries else NOT_SEARCHED
             totals[unnamed] += sum(left.values())
     ranked = totals.most_common()
     if rest := ranked[_MOST_HOLDERS:]:

@@ -15,10 +15,10 @@ from memleak.agent.diagnosis.sites import blame
 from memleak.agent.diagnosis.walk import Walk, find_roots
 from memleak.agent.diagnosis.weights import BUFFERS, add_growing_holders, weigh
 from memleak.agent.probes.tensors import is_node_type
-from memleak.analysis.growth import HEAPS, RULES, Suspect
+from memleak.analysis.growth import Suspect
+from memleak.capture.kinds import NATIVE, Method
 from memleak.capture.records import Evidence
 from memleak.model.places import Places
-from memleak.model.results import COUNTED_RESOURCES
 from memleak.system.stacks import Stack, is_own_work
 
 _TRACEMALLOC_FRAMES = 24
@@ -28,10 +28,6 @@ _HINTS = {
     "buffer": "Nothing empties this buffer. Truncate it, or write to a file.",
     "python": "No name holds more than before, so the interpreter or an extension keeps these objects.",
     "native": "No Python object accounts for this, so C or C++ code allocates without freeing.",
-    "shared": "Release each shared tensor or segment when done with it, or clone() what has to stay.",
-    "fd": "Close what is opened here. A tensor from a DataLoader worker holds a descriptor too: clone() it.",
-    "thread": "Signal the thread to stop and join it, or start it once and reuse it.",
-    "process": "End and join the process. A DataLoader's workers live as long as its iterator.",
 }
 _NOT_PYTHON = "C or C++ alone: no Python name accounts for it"
 
@@ -46,13 +42,13 @@ def investigate_host(
     step: int,
 ) -> Investigation:
     """`read` returns the counter that grows. No tracing that slows the steps lasts longer than `seconds`."""
-    is_heap = suspect.name in HEAPS
-    is_counted = suspect.rule.resource in COUNTED_RESOURCES
+    is_heap = suspect.kind.is_heap
+    is_counted = suspect.kind.unit == "count"
     fewest = 8 if step < _SHORT_RUN else 16
     wanted = int(min(128, max(fewest, 3 / suspect.trend.per_step if is_counted else 2 * suspect.trend.gap)))
-    if suspect.name == "copied":  # a search for holders would copy every page that it read
+    if suspect.kind.method is Method.COPIES:  # a search for holders would copy every page that it read
         steps, gained = yield from copying_lines(read, suspect.trend.per_step)
-        return _with_sites(Evidence(), suspect, places, steps, gained)
+        return with_sites(Evidence(), suspect, places, steps, gained)
     evidence, steps, gained = Evidence(), 0, Counter[Stack]()
     # The libraries' globals take seconds to weigh, so they wait until the nearer names have failed.
     for into_libraries in (False, True):
@@ -78,40 +74,43 @@ def investigate_host(
     through_graph = any(is_node_type(type(thing)) for path in holding.paths[:1] for thing in path.things)
     is_buffer = bool(holding.paths) and type(holding.paths[0].things[-1]) in BUFFERS
     if holding.paths or into_libraries:
-        evidence.is_plain = holding.is_plain
+        evidence.holders.is_plain = holding.is_plain
     holding.paths.clear()  # they would keep the objects on them alive
 
     if not is_heap:
-        evidence.hint = _HINTS.get(suspect.name)
+        evidence.holders.hint = suspect.kind.hint
     elif holding.nodes > 0 and through_graph:
-        evidence.resource, evidence.hint = "graph", evidence.hint if evidence.hint == CREATE_GRAPH else DETACH
+        evidence.resource, evidence.holders.hint = (
+            "graph",
+            evidence.holders.hint if evidence.holders.hint == CREATE_GRAPH else DETACH,
+        )
         count = min(wanted, 4 + 16 * weighed // holding.nodes)
         steps, gained = yield from _graph_lines(count, workload, suspect.trend.per_step, seconds)
     elif is_buffer:  # its line shows only if it happened to be enlarged in these steps
-        evidence.resource, evidence.hint = "python", _HINTS["buffer"]
+        evidence.resource, evidence.holders.hint = "python", _HINTS["buffer"]
         gained = Counter({stack: size for stack, size in gained.items() if size >= 10 * least})
     elif _is_python(
         suspect, gained.total() / max(1, steps), holding.size / max(1, weighed) if holding.is_plain else None
     ):
-        evidence.resource, evidence.hint = "python", evidence.hint or _HINTS["python"]
+        evidence.resource, evidence.holders.hint = "python", evidence.holders.hint or _HINTS["python"]
     else:
-        evidence.resource, evidence.hint = "native", _HINTS["native"]
-        if evidence.is_plain or not evidence.retainers:
-            evidence.retainers, evidence.bound = [_NOT_PYTHON], None
+        evidence.resource, evidence.holders.hint = "native", _HINTS["native"]
+        if evidence.holders.is_plain or not evidence.holders.retainers:
+            evidence.holders.retainers, evidence.holders.bound = [_NOT_PYTHON], None
         steps, gained = yield from changes_by_line(wanted, read, seconds)
         gained = _without_temporaries(gained)
-    return _with_sites(evidence, suspect, places, steps, gained)
+    return with_sites(evidence, suspect, places, steps, gained)
 
 
-def _with_sites(
+def with_sites(
     evidence: Evidence, suspect: Suspect, places: Places, steps: int, gained: Counter[Stack]
 ) -> Evidence:
     sizes = places.group(gained)
     largest = max(sizes.values(), default=0)
     # Lines that only take turns holding the newest temporary gain a little by chance.
-    least = min(0.02 * largest, suspect.rule.allowance * steps)
+    least = min(0.02 * largest, suspect.kind.limit.per_step * steps)
     blame(places, evidence, {place: size for place, size in sizes.items() if size > max(0, least)}, steps)
-    evidence.per_step = max(0, sum(sizes.values()) / max(1, steps) - evidence.ignored_per_step)
+    evidence.lines.per_step = max(0, sum(sizes.values()) / max(1, steps) - evidence.lines.ignored_per_step)
     return evidence
 
 
@@ -127,7 +126,7 @@ def _is_python(suspect: Suspect, traced_per_step: float, plain_per_step: float |
     known = max(traced_per_step, suspect.python_per_step)
     if plain_per_step is None:
         return known >= 0.1 * suspect.trend.per_step
-    return suspect.trend.per_step <= 1.5 * max(known, plain_per_step) + RULES["native"].allowance
+    return suspect.trend.per_step <= 1.5 * max(known, plain_per_step) + NATIVE.limit.per_step
 
 
 def _python_allocations(count: int, collect: Collect, seconds: float) -> Gains:

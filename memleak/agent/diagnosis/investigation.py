@@ -16,10 +16,12 @@ Gains = Generator[None, bool, tuple[int, Counter[Stack]]]  # the steps taken, an
 Collect = Callable[[], None]  # runs the cycle collector
 
 
-def take_steps(count: int, seconds: float = PHASE_SECONDS) -> Generator[None, bool, int]:
+def take_steps(
+    count: int, seconds: float = PHASE_SECONDS, until: Callable[[], bool] = bool
+) -> Generator[None, bool, int]:
     """Ask for up to `count` steps, and return how many were taken."""
     deadline = time.monotonic() + seconds
     taken = 0
-    while taken < count and (taken == 0 or time.monotonic() < deadline) and (yield):
+    while taken < count and (taken == 0 or time.monotonic() < deadline) and not until() and (yield):
         taken += 1
     return taken

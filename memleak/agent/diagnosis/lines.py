@@ -8,7 +8,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from memleak.agent.diagnosis.investigation import Gains, take_steps
+from memleak.agent.diagnosis.investigation import PHASE_SECONDS, Gains, take_steps
 from memleak.system.stacks import Stack, is_user_file, stack_of
 
 
@@ -54,12 +54,14 @@ class _LineMeter:
         return self._trace
 
 
-def changes_by_line(count: int, read: Callable[[], int], seconds: float) -> Gains:
-    """Take up to `count` steps within about `seconds`."""
-    meter, previous = _LineMeter(read, max(1, seconds)), sys.gettrace()
+def changes_by_line(
+    count: int, read: Callable[[], int], seconds: float, until: Callable[[], bool] = bool
+) -> Gains:
+    """Take up to `count` steps within about `seconds`, and only `until` that holds."""
+    meter, previous = _LineMeter(read, min(max(1, seconds), PHASE_SECONDS)), sys.gettrace()
     meter.resume()
     try:
-        steps = yield from take_steps(count, seconds)
+        steps = yield from take_steps(count, seconds, until)
     finally:
         meter.pause(previous)
     return steps, meter.changes

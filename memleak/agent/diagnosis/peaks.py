@@ -7,7 +7,7 @@ from memleak.agent.probes.base import Meter, TensorProbe
 from memleak.agent.probes.cuda_history import history
 from memleak.agent.probes.heap import native_heap_reader
 from memleak.model.places import Places
-from memleak.model.results import Site
+from memleak.model.site import Site
 from memleak.system.stacks import Stack
 
 # Reading a GPU's history takes a snapshot, and under a leak every step sets a record.

@@ -88,20 +88,22 @@ def add_retainers(evidence: Evidence, blocks: Sequence[Block], workload: object,
     ranked.sort(key=lambda entry: (-entry[0], not (entry[2] and entry[2].has_collection)))
     # The latest step's own results are alive too, and would only distract.
     ranked = [entry for entry in ranked if entry[0] >= 0.05 * ranked[0][0]][:MAX_RETAINERS]
-    evidence.retainers = [text for _, text, _ in ranked]
+    evidence.holders.retainers = [text for _, text, _ in ranked]
     top = ranked[0][2]
-    evidence.is_named = top is not None
-    evidence.hint = hint_for(top, walk.visits, count_grows=count_grows) if top else orphan_hint
+    evidence.holders.is_named = top is not None
+    evidence.holders.hint = hint_for(top, walk.visits, count_grows=count_grows) if top else orphan_hint
     locals_ = [name for _, _, path in ranked if path and isinstance(name := roots[path.shape], LocalName)]
     if len(locals_) == len(ranked):
-        evidence.local_depth = min(name.depth for name in locals_)
-        evidence.is_library_local = all(name.is_library and name.depth for name in locals_)
+        evidence.holders.local_depth = min(name.depth for name in locals_)
+        evidence.holders.is_library_local = all(name.is_library and name.depth for name in locals_)
     bounds = [path.bound if path else None for _, _, path in ranked]
     if all(bounds):
-        evidence.bound = max(filter(None, bounds), key=lambda bound: bound.capacity / max(1, bound.items))
+        evidence.holders.bound = max(
+            filter(None, bounds), key=lambda bound: bound.capacity / max(1, bound.items)
+        )
     if top is None:
         return None
-    evidence.is_cache, evidence.graph_nodes = top.is_cache, _graph_nodes(top)
+    evidence.holders.is_cache, evidence.holders.graph_nodes = top.is_cache, _graph_nodes(top)
     return max(top.things, key=lambda thing: length_of(thing) or 0) if top.has_collection else None
 
 

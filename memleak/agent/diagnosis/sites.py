@@ -27,7 +27,7 @@ def reference_census(censuses: Sequence[Census]) -> int:
     return max((i for i, census in enumerate(censuses) if census.step <= censuses[-1].step / 3), default=0)
 
 
-class Growth(NamedTuple):
+class LineGrowth(NamedTuple):
     """What one place has gained."""
 
     size: int
@@ -36,7 +36,7 @@ class Growth(NamedTuple):
     rises: int  # from one census to the next
 
 
-def growing_places(censuses: Sequence[Census]) -> dict[Place, Growth]:
+def growing_places(censuses: Sequence[Census]) -> dict[Place, LineGrowth]:
     """Return the places that keep growing. The newest gradients, merely alive, outweigh a leak of 4 bytes."""
     if len(censuses) < 2:
         return {}
@@ -51,7 +51,9 @@ def growing_places(censuses: Sequence[Census]) -> dict[Place, Growth]:
             rates = list(map(truediv, gains[since:], spans[since:]))
             is_exact = mode(rates) > 0 and rates.count(mode(rates)) > 0.7 * len(rates)
             rate = mode(rates) if is_exact else gained / sum(spans[since:])
-            growing[place] = Growth(sizes[-1] - min(sizes), rate, is_exact, sum(gain > 0 for gain in gains))
+            growing[place] = LineGrowth(
+                sizes[-1] - min(sizes), rate, is_exact, sum(gain > 0 for gain in gains)
+            )
     repeating = {place: growth for place, growth in growing.items() if growth.rises > 1}
     return repeating or growing  # beside real growth, a single rise is a name that was first bound late
 
@@ -63,8 +65,8 @@ def has_fallen(censuses: Sequence[Census]) -> bool:
 
 def blame(places: Places, evidence: Evidence, sizes: Mapping[Place, int], steps: int) -> None:
     """Fill in the sites, ignored or not, and their rates over `steps`."""
-    evidence.sites = places.sites(sizes, ignored=False)
-    evidence.ignored_sites = places.sites(sizes, ignored=True)
-    evidence.traced_steps = steps
-    evidence.per_step = sum(site.bytes for site in evidence.sites) / max(1, steps)
-    evidence.ignored_per_step = sum(site.bytes for site in evidence.ignored_sites) / max(1, steps)
+    evidence.lines.sites = places.sites(sizes, ignored=False)
+    evidence.lines.ignored_sites = places.sites(sizes, ignored=True)
+    evidence.lines.traced_steps = steps
+    evidence.lines.per_step = sum(site.bytes for site in evidence.lines.sites) / max(1, steps)
+    evidence.lines.ignored_per_step = sum(site.bytes for site in evidence.lines.ignored_sites) / max(1, steps)

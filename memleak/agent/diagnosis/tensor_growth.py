@@ -2,6 +2,7 @@
 
 import gc
 from collections import Counter
+from collections.abc import Callable
 
 from memleak.agent.diagnosis.hints import hint_for_loop
 from memleak.agent.diagnosis.investigation import PHASE_SECONDS, Collect, Investigation, take_steps
@@ -11,11 +12,13 @@ from memleak.agent.diagnosis.retainers import add_retainers, addresses_of, loop_
 from memleak.agent.diagnosis.sites import Census, blame, growing_places, has_fallen, reference_census
 from memleak.agent.diagnosis.walk import is_array
 from memleak.agent.probes.base import Meter, TensorProbe
-from memleak.capture.records import Evidence
+from memleak.capture.records import Evidence, Lines
 from memleak.model.places import Place, Places
 from memleak.system.stacks import Stack, raise_if_from_signal_handler
 
 _ENOUGH_CENSUSES = 4
+_FEWEST_STEPS = 2  # from one to the next
+Fresh = Callable[[], set[int]]
 _CENSUS_SPACING = 2 ** (1 / 4)  # on a GPU each one takes a snapshot, so they thin out as the run goes on
 
 
@@ -48,48 +51,65 @@ class SiteTracker:
 
 
 def investigate_growth(
-    tracker: SiteTracker, step: int, gap: float, workload: object, collect: Collect, count_grows: bool
+    tracker: SiteTracker, step: int, gap: float, workload: object, collect: Collect, fresh: Fresh | None
 ) -> Investigation:
-    """Most runs have traced enough by now. The others take a few steps more."""
+    """Most runs have traced enough by now. The others take a few steps more. See too `explain_growth`."""
     if len(tracker.censuses) < _ENOUGH_CENSUSES or not growing_places(tracker.censuses):
         for _ in range(_ENOUGH_CENSUSES + 1):
-            taken = yield from take_steps(max(2, int(gap)), PHASE_SECONDS / _ENOUGH_CENSUSES)
+            taken = yield from take_steps(max(_FEWEST_STEPS, int(gap)), PHASE_SECONDS / _ENOUGH_CENSUSES)
             step += taken
             if not taken:
                 break
             collect()
             tracker.count(step)
+            if gap > _FEWEST_STEPS and len(tracker.censuses) > 2 and growing_places(tracker.censuses):
+                break  # each further one would take an epoch, and the names may go
+    evidence, keeper = explain_growth(tracker, workload, fresh)
+    if evidence.holders.graph_nodes and length_of(keeper):  # the line that stores it is the one to change
+        _, added = yield from changes_by_line(max(_FEWEST_STEPS, int(gap)), lambda: length_of(keeper) or 0, 1)
+        evidence.kept_at = next(iter(tracker.places.sites(tracker.places.group(added))), None)
+    return evidence
+
+
+def explain_growth(
+    tracker: SiteTracker, workload: object, fresh: Fresh | None = None
+) -> tuple[Evidence, object]:
+    """Return what the censuses so far show, and the collection that holds it, if one does.
+
+    Where no blocks pile up, `fresh` gives those that only follow the input, and so are not to blame.
+    """
     censuses, gains = tracker.censuses, Counter[Stack]()
-    if growing := growing_places(censuses):
+    growing = growing_places(censuses)
+    if addresses := fresh and fresh():
+        blocks = tracker.probe.blocks_from(lambda stack: tracker.places.of(stack) in growing)
+        copying = {tracker.places.of(block.stack) for block in blocks if block.address not in addresses}
+        growing = {place: growth for place, growth in growing.items() if place in copying} or growing
+    if growing:
         gains = Counter(censuses[-1].by_stack) - Counter(censuses[reference_census(censuses)].by_stack)
     for stack, _ in reversed(gains.most_common()):
         tracker.places.prefer(stack)
     sizes = {place: growth.size for place, growth in growing.items()}
-    evidence = Evidence(
+    lines = Lines(
         sites=tracker.places.sites(sizes, ignored=False),
         ignored_sites=tracker.places.sites(sizes, ignored=True),
         per_step=sum(growth.per_step for place, growth in growing.items() if not place.is_ignored),
         ignored_per_step=sum(growth.per_step for place, growth in growing.items() if place.is_ignored),
-        is_one_off={growth.rises for growth in growing.values()} == {1} and has_fallen(censuses),
         traced_steps=censuses[-1].step - censuses[0].step if censuses else 0,
         is_rate_better={growth.is_exact for growth in growing.values()} == {True} and has_fallen(censuses),
     )
+    evidence = Evidence(lines)
     if tracker.is_released:
-        return evidence
+        return evidence, None
     blamed = {place for place in growing if not place.is_ignored}
     blocks = tracker.probe.blocks_from(lambda stack: tracker.places.of(stack) in blamed)
     # A line that leaks may also allocate what is rightly alive, such as gradients.
     blocks = [block for block in blocks if block.stack in gains or not block.stack] or blocks
     try:
-        keeper = add_retainers(evidence, blocks, workload, count_grows=count_grows)
+        return evidence, add_retainers(evidence, blocks, workload, count_grows=fresh is None)
     except Exception as error:  # the sites are worth having alone
         raise_if_from_signal_handler(error)
         evidence.failure = f"{type(error).__name__}: {error}"
-        return evidence
-    if evidence.graph_nodes and length_of(keeper):  # the line that stores it is the one to change
-        _, added = yield from changes_by_line(max(2, int(gap)), lambda: length_of(keeper) or 0, 1)
-        evidence.kept_at = next(iter(tracker.places.sites(tracker.places.group(added))), None)
-    return evidence
+        return evidence, None
 
 
 def investigate_cycle(probe: TensorProbe, places: Places, gap: float, collect: Collect) -> Investigation:
@@ -125,6 +145,6 @@ def _describe_loop(evidence: Evidence, garbage: list[object], addresses: set[int
         if found := loop_holding(held, garbage):
             loop, tail = found
             text = f"the cycle {loop.text}" + (f", which holds {tail.text}" if tail else "")
-            if text not in evidence.retainers:
-                evidence.retainers.append(text)
-            evidence.hint = evidence.hint or hint_for_loop(loop)
+            if text not in evidence.holders.retainers:
+                evidence.holders.retainers.append(text)
+            evidence.holders.hint = evidence.holders.hint or hint_for_loop(loop)

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -189,6 +189,7 @@ class Visit:
     thing: Any
     parent: "Visit | None"
     name: str = ""  # of a root
+    namesakes: int = 0  # roots of that name before it
 
     def path(self) -> list["Visit"]:
         path = [self]
@@ -206,6 +207,7 @@ class Walk:
         """It may take this `share` of the time that is left."""
         self.visits: dict[int, Visit] = {}
         self.is_complete = True
+        self._names: Counter[str] = Counter()
         self._deadline = time.monotonic() + share * min(MAX_SECONDS, Walk.latest - time.monotonic())
         namespaces = (namespace_of(module) for module in list(sys.modules.values()))
         self._namespaces = {id(namespace) for namespace in namespaces if namespace}
@@ -223,12 +225,13 @@ class Walk:
                     return
             elif is_module or is_harness_file(_file_of_type(kind)):
                 return
-            visit = visits[id(thing)] = Visit(thing, parent, name)
+            visit = visits[id(thing)] = Visit(thing, parent, name, self._names[name] if name else 0)
             queue.append(visit)
 
         for name, thing in roots:
             if id(thing) not in visits:
                 reach(thing, None, name)
+            self._names[name] += 1
         while queue:
             if len(visits) > MAX_OBJECTS or time.monotonic() > self._deadline:
                 self.is_complete = False

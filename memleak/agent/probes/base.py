@@ -19,6 +19,9 @@ class Reading(NamedTuple):
 
 
 Counters = tuple[int, int, int]  # a Reading without the cost of its names
+# How many steps still have a live block, the sum of the ages at which the others lost their last, and the
+# stamp that blocks get from now on.
+Ages = tuple[int, int, int]
 
 
 class TensorProbe(ABC):
@@ -29,6 +32,8 @@ class TensorProbe(ABC):
     caveat: str | None = None  # goes into the notes of every result that relies on this probe
     is_gpu = False  # it has memory of its own, and counts only once the workload uses it
     tracing_grows_heap = False
+    # Ends the step with a given stamp, and returns True, if its counters are all those of the one before.
+    repeat_step: Callable[[int], bool] | None = None
     BLIND = "Allocations bypassed the counters."
 
     def __init__(self) -> None:
@@ -63,6 +68,14 @@ class TensorProbe(ABC):
     @abstractmethod
     def bytes_at_peak(self) -> dict[Stack, int]:
         """Return the traced bytes by stack at the highest point since the last call."""
+
+    def end_step(self) -> Ages | None:
+        """Stamp further blocks with the next step, where the probe sees each block."""
+        return None
+
+    def oldest_since(self, first: int) -> int:
+        """Return the age of the oldest live block that has this stamp or a later one."""
+        return 0
 
     def blocks_from(self, is_wanted: Callable[[Stack], bool]) -> list[Block]:
         """Return the live blocks of some stacks. Those that were not traced have the empty one."""

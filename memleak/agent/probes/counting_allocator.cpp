@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <memory_resource>
@@ -17,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "../../system/native/ages.h"
 #include "../../system/native/pages.h"
 
 // Declared here so that users need no Python headers.
@@ -27,6 +29,8 @@ int PyCode_Addr2Line(void*, int);
 void Py_IncRef(void*);
 void Py_DecRef(void*);
 int PyObject_IsTrue(void*);
+long long PyLong_AsLongLong(void*);
+void* PyBool_FromLong(long);
 void* Py_BuildValue(const char*, ...);
 int PyList_Append(void*, void*);
 void* PyCFunction_NewEx(void*, void*, void*);
@@ -44,8 +48,9 @@ constexpr size_t kMaxStacks = 50000;
 uint64_t mix(uint64_t word) { return (word ^ word >> 32) * 0x9E3779B97F4A7C15; }
 
 struct Block {
-  void* address;        // null in a vacant slot
-  int64_t size, stack;  // the stack is 0 when unknown
+  void* address;  // null in a vacant slot
+  int64_t size;
+  uint32_t stack, born;  // the stack is 0 when unknown
 };
 
 // The live blocks by address, with linear probing, which is cheaper than std::unordered_map.
@@ -101,8 +106,11 @@ struct State {
   Pages pages;
   Blocks blocks{{256, Block(), &pages}};
   int64_t live = 0, peak = 0;
+  int64_t read_peak = 0, read_turnover = 0;  // as last read
+  std::array<int64_t, 5> last_step{};        // its counters, until anything else is read
   std::pmr::unsynchronized_pool_resource pool{&pages};
   Trace trace{&pool};
+  Ages ages{&pool};
   Layout layout{};                // all zero while frames must not be read
   std::vector<void*> kept_codes;  // guarded by the GIL
 };
@@ -178,7 +186,7 @@ void remember(void* address, int64_t size, bool is_new) {
   if (observer) observer(-1, int64_t(address), size, 0);
   Guard guard(state.lock);
   int64_t stack = trace.is_on && is_new && state.layout.previous ? current_stack() : 0;
-  state.blocks.add({address, size, stack});
+  state.blocks.add({address, size, uint32_t(stack), state.ages.add()});
   if (stack) trace.bytes_by_stack[stack] += size;
   state.peak = std::max(state.peak, state.live += size);
   if (trace.is_on && state.live > trace.peak) trace.peak = state.live, trace.peak_unsaved = true;
@@ -191,6 +199,7 @@ int64_t forget(void* address) {
   save_peak();
   if (slot.stack) trace.bytes_by_stack[slot.stack] -= slot.size;
   state.live -= slot.size;
+  state.ages.remove(slot.born);
   int64_t size = state.blocks.remove(slot).size;
   guard.unlock();
   if (observer) observer(-1, int64_t(address), -size, 0);
@@ -247,9 +256,35 @@ void* read_counters(void*, void* reset_peak) {
   bool resets = PyObject_IsTrue(reset_peak);
   std::unique_lock guard(state.lock);
   long long live = state.live, peak = state.peak, blocks = state.blocks.count;
+  state.read_peak = peak, state.last_step = {-1};
   if (resets) state.peak = state.live;
   guard.unlock();  // making the tuple may collect garbage
   return Py_BuildValue("LLL", live, peak, blocks);
+}
+
+std::array<int64_t, 5> step_counters(int64_t peak) {
+  const Ages& ages = state.ages;
+  int64_t generations = ages.older.size() + (ages.newest > 0);
+  return {state.live, peak, int64_t(state.blocks.count), generations, ages.turnover - state.read_turnover};
+}
+
+// Ends the step with this stamp if all its counters are those of the one before, which then need no reading.
+void* repeat_step(void*, void* stamp) {
+  const int64_t expected = PyLong_AsLongLong(stamp);
+  Guard guard(state.lock);
+  if (state.ages.now != expected || step_counters(state.peak) != state.last_step) return PyBool_FromLong(false);
+  state.peak = state.live, state.read_turnover = state.ages.turnover;
+  state.ages.end_step();
+  return PyBool_FromLong(true);
+}
+
+void* end_step(void*, void*) {
+  std::unique_lock guard(state.lock);
+  state.last_step = step_counters(state.read_peak), state.read_turnover = state.ages.turnover;
+  state.ages.end_step();
+  long long generations = state.ages.older.size(), turnover = state.ages.turnover, now = state.ages.now;
+  guard.unlock();
+  return Py_BuildValue("LLL", generations, turnover, now);
 }
 
 // Python discards what a callback of its collector raises, even the exception of a signal handler that happened
@@ -309,11 +344,13 @@ void memleak_adopt(c10::StorageImpl* storage) {
 
 void memleak_disown(void* address) { forget(address); }
 
-// It is called on every step, so it is a Python built-in, which costs a fraction of a ctypes call.
-void* memleak_reader() {
-  constexpr int kOneArgument = 8;  // METH_O
-  static BuiltIn definition{"read_counters", read_counters, kOneArgument, nullptr};
-  return PyCFunction_NewEx(&definition, nullptr, nullptr);
+// These are called on every step, so they are Python built-ins, which cost a fraction of a ctypes call.
+void* memleak_built_in(int which) {
+  constexpr int kNoArguments = 4, kOneArgument = 8;  // METH_NOARGS and METH_O
+  static BuiltIn definitions[] = {{"read_counters", read_counters, kOneArgument, nullptr},
+                                  {"end_step", end_step, kNoArguments, nullptr},
+                                  {"repeat_step", repeat_step, kOneArgument, nullptr}};
+  return PyCFunction_NewEx(definitions + which, nullptr, nullptr);
 }
 
 void* memleak_passing_on_errors(void* callback) {
@@ -327,6 +364,11 @@ void memleak_report_to(decltype(observer) function) { observer = function; }
 int64_t memleak_current_stack() {
   Guard guard(state.lock);
   return trace.is_on && state.layout.previous ? current_stack() : 0;
+}
+
+int64_t memleak_oldest_since(int64_t first) {
+  Guard guard(state.lock);
+  return state.ages.oldest_since(first);
 }
 
 int64_t memleak_freed_here() { return freed_here; }
@@ -364,9 +406,10 @@ void memleak_set_tracing(int on) {
 // Writes the live blocks of the stacks whose byte in `wanted` is set.
 int64_t memleak_blocks(int64_t* out, int64_t room, const char* wanted, int64_t stacks) {
   Guard guard(state.lock);
-  std::pmr::vector<Block> blocks(&state.pages);
+  std::pmr::vector<std::array<int64_t, 3>> blocks(&state.pages);
   for (const Block& block : state.blocks.slots)
-    if (block.address && block.stack < stacks && wanted[block.stack]) blocks.push_back(block);
+    if (block.address && block.stack < stacks && wanted[block.stack])
+      blocks.push_back({int64_t(block.address), block.size, block.stack});
   return copy_out(blocks, out, room);
 }
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from memleak.agent.probes.base import Counters, TensorProbe
+from memleak.agent.probes.base import Ages, Counters, TensorProbe
 from memleak.system.native.cache import declare, load_library
 from memleak.system.native.compiler import BuildError
 from memleak.system.native.installation import installed_torch
@@ -57,6 +57,7 @@ class CountingProbe(HostTensorProbe):
         self._library = library = load_library(_SOURCE, lambda: [*installed_torch().flags("c10"), "-ldl"])
         number, pointer = ctypes.c_int64, ctypes.c_void_p
         declare(library, ["freed_here"])
+        declare(library, ["oldest_since"], number)
         declare(library, ["adopt", "disown"], pointer)
         declare(library, ["try_layout"], pointer, pointer, number)
         declare(library, ["bytes_by_stack", "bytes_at_peak"], pointer, number)
@@ -64,8 +65,10 @@ class CountingProbe(HostTensorProbe):
         declare(library, ["stack"], pointer, number, number, pointer)
         if not library.memleak_install():
             raise BuildError("another CPU allocator has taken torch's place")
-        library.memleak_reader.restype = ctypes.py_object
-        self._read_counters: Callable[[bool], Counters] = library.memleak_reader()
+        library.memleak_built_in.restype = ctypes.py_object
+        self._read_counters: Callable[[bool], Counters] = library.memleak_built_in(0)
+        self._end_step: Callable[[], Ages] = library.memleak_built_in(1)
+        self.repeat_step = library.memleak_built_in(2)
         self._stacks: dict[int, Stack] = {}
         if not self._counts_exactly():
             library.memleak_uninstall()
@@ -97,6 +100,12 @@ class CountingProbe(HostTensorProbe):
 
     def _take_reading(self, reset_peak: bool) -> Counters:
         return self._read_counters(reset_peak)
+
+    def end_step(self) -> Ages:
+        return self._end_step()
+
+    def oldest_since(self, first: int) -> int:
+        return int(self._library.memleak_oldest_since(first))
 
     def passing_on_errors(self, callback: Callable[..., None]) -> Callable[..., None]:
         wrap = self._library.memleak_passing_on_errors

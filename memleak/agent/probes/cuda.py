@@ -5,11 +5,11 @@ import mmap
 import os
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from memleak.agent.probes.base import Counters, TensorProbe
+from memleak.agent.probes.base import Ages, Counters, TensorProbe
 from memleak.agent.probes.cuda_events import AllocatorEvents
 from memleak.agent.probes.cuda_history import history, is_native, take_snapshot
 from memleak.agent.probes.cuda_pools import PrivatePools
@@ -126,6 +126,12 @@ class CudaProbe(TensorProbe):
         if reset_peak and stats:
             torch.cuda.reset_peak_memory_stats(self.index)
         return _current(stats, counter), _current(stats, counter, "peak"), _current(stats, "allocation")
+
+    def end_step(self) -> Ages | None:
+        return _events.end_step(self.index) if _events else None
+
+    def oldest_since(self, first: int) -> int:
+        return _events.oldest_since(self.index, first) if _events else 0
 
     def allocations(self) -> int | None:
         if _events:
@@ -251,8 +257,16 @@ def _is_caching_off() -> bool:
     return not (_events.is_caching() if _events else is_caching())
 
 
-def pinned_bytes() -> tuple[int, int] | None:
-    """Return the pinned host memory in use and the most that is mapped, if this torch reports them."""
+class Pinned(NamedTuple):
+    """Pinned host memory."""
+
+    used: int
+    mapped: int  # at most
+    blocks: int | None  # in use
+
+
+def pinned_memory() -> Pinned | None:
+    """Return None where this torch does not report it."""
     read = getattr(torch.cuda, "host_memory_stats_as_nested_dict", None)
     stats = read() if read else {}
     kinds = ("active", "allocated") if "active_bytes" in stats else ("allocated", "reserved")
@@ -261,5 +275,7 @@ def pinned_bytes() -> tuple[int, int] | None:
         return None
     used, held = (int(stats[name]["current"]) for name in names)
     blocks = int(stats.get("num_host_alloc", 0)) - int(stats.get("num_host_free", 0))
-    # From torch 2.8 to 2.11, the first misses frees. A small block is mapped as a whole page.
-    return min(used, held), held + blocks * mmap.PAGESIZE
+    requests = stats.get("active_requests") or stats.get("allocation")
+    # From torch 2.8 to 2.11, the counts in use miss frees. A small block is mapped as a whole page.
+    in_use = min(int(requests["current"]), blocks) if requests else None
+    return Pinned(min(used, held), held + blocks * mmap.PAGESIZE, in_use)

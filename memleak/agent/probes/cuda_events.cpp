@@ -12,6 +12,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "../../system/native/ages.h"
+#include "../../system/native/pages.h"
+
 namespace {
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
@@ -19,12 +22,16 @@ namespace allocator = c10::cuda::CUDACachingAllocator;
 constexpr int kFrames = 12;            // torch's cuBLAS code is within these of the allocator
 constexpr size_t kRemembered = 65536;  // more than the allocator's history holds
 
+auto* const pool = new std::pmr::unsynchronized_pool_resource(new Pages);  // guarded by the state's lock
+
 struct Device {
   int64_t live = 0, peak = 0, blocks = 0, allocations = 0, freed = 0, workspace = 0, most_workspace = 0;
   std::vector<int64_t> workspaces;  // addresses
   // Whether each recent allocation of a workspace's size was one.
   std::bitset<kRemembered> was_workspace;
   size_t candidates = 0;
+  Ages ages{pool};
+  std::pmr::unordered_map<int64_t, uint32_t> births{pool};  // by address
 };
 
 struct State {
@@ -57,6 +64,7 @@ void add(Device& device, int64_t address, int64_t size, bool is_workspace) {
   } else {
     device.peak = std::max(device.peak, device.live += size);
     ++device.blocks;
+    device.births[address] = device.ages.add();
   }
 }
 
@@ -88,6 +96,7 @@ void on_event(const Entry& entry) {
     device.live -= size;
     device.freed += size;
     --device.blocks;
+    if (auto birth = device.births.extract(address)) device.ages.remove(birth.mapped());
     report(-1, kTensor);
   }
 }
@@ -124,6 +133,18 @@ void memleak_read(int64_t index, int64_t reset_peak, int64_t* out) {
                         device.workspace, device.most_workspace})
     *out++ = value;
   if (reset_peak) device.peak = device.live;
+}
+
+void memleak_end_step(int64_t index, int64_t* out) {
+  Guard guard(state.lock);
+  Ages& ages = state.devices[index].ages;
+  ages.end_step();
+  out[0] = ages.older.size(), out[1] = ages.turnover, out[2] = ages.now;
+}
+
+int64_t memleak_oldest_since(int64_t index, int64_t first) {
+  Guard guard(state.lock);
+  return state.devices[index].ages.oldest_since(first);
 }
 
 int64_t memleak_is_workspace(int64_t index, int64_t address) {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memleak.agent.probes.base import Ages
 from memleak.agent.probes.cuda_history import take_snapshot
 from memleak.agent.probes.tensors import existing_storages
 from memleak.system.native.cache import declare, load_library
@@ -39,8 +40,10 @@ class AllocatorEvents:
         declare(library, ["add_workspace_size"], number)
         declare(library, ["adopt"], number, number, number, number)
         declare(library, ["read"], number, number, ctypes.c_void_p)
-        declare(library, ["is_workspace", "was_workspace"], number, number)
+        declare(library, ["end_step"], number, ctypes.c_void_p)
+        declare(library, ["is_workspace", "was_workspace", "oldest_since"], number, number)
         self._totals = (number * len(Totals._fields))()
+        self._ages = (number * 3)()
         self._sizes: set[int] = set()
         self.update_workspace_sizes()
         segments = take_snapshot()["segments"] if torch.cuda.is_initialized() else []
@@ -72,6 +75,13 @@ class AllocatorEvents:
     def totals(self, device: int, reset_peak: bool = False) -> Totals:
         self._library.memleak_read(device, reset_peak, self._totals)
         return Totals(*self._totals)
+
+    def end_step(self, device: int) -> Ages:
+        self._library.memleak_end_step(device, self._ages)
+        return self._ages[0], self._ages[1], self._ages[2]
+
+    def oldest_since(self, device: int, first: int) -> int:
+        return int(self._library.memleak_oldest_since(device, first))
 
     def report_to(self, observer: object) -> None:
         self._library.memleak_report_to(observer)

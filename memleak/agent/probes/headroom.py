@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from memleak.agent.probes.sampler import Sampler
+from memleak.analysis.review import LOOK_AHEAD
 from memleak.model.units import format_bytes
 from memleak.system.host_memory import available_bytes
 
@@ -24,7 +25,7 @@ class Headroom:
         self._sampler, self._folder = sampler, folder
         self._first: dict[str, int] = {}
         self._previous: dict[str, int] = {}
-        self.has_grown_plenty = False  # enough to convict what is growing, though it could go on
+        self.is_too_little = False  # enough to convict what is growing, though it could go on
 
     def _gain(self, name: str, used: int) -> tuple[int, int]:
         """Return the growth since the first look, and since the previous one."""
@@ -35,29 +36,31 @@ class Headroom:
     def danger(self) -> str | None:
         """Say what is about to run out, if anything."""
         sampler = self._sampler
+        counters = sampler.host.read_levels()
+        sampler.schedule.glance(sampler.step, counters)
         gpus = [one for one in sampler.usage.values() if one.probe.is_gpu]
         # Memory that is allocated but not yet touched is missing from RSS.
         tensors = sum(one.probe.host_bytes() for one in sampler.usage.values())
         usage: dict[str, tuple[int, Callable[[], int | None]]] = {}
-        usage |= {"host memory": (max(sampler.host.readers["rss"](), tensors), available_bytes)}
+        usage |= {"host memory": (max(counters["rss"], tensors), available_bytes)}
         usage |= {f"memory on {one.probe.device}": (one.live, one.probe.free_bytes) for one in gpus}
         if self._folder:
             disk = shutil.disk_usage(self._folder)
             usage["disk space"] = (disk.used, lambda: disk.free)
-        self.has_grown_plenty = False
+        self.is_too_little = False
         for name, (used, read_room) in usage.items():
             total, recent = self._gain(name, used)
             room = read_room() if total > _NEGLIGIBLE else None
             if room is None:
                 continue
-            if recent > 0 and room < _RESERVE + 3 * recent:
+            if recent > 0 and room < _RESERVE + LOOK_AHEAD * recent:
                 return f"{name} was about to run out ({format_bytes(room)} left)"
             is_plenty = total > room / 3 or (total > _PLENTY_BYTES and sampler.step >= _PLENTY_STEPS)
-            self.has_grown_plenty |= is_plenty and name != "disk space"
+            self.is_too_little |= is_plenty and name != "disk space"
         for name, most in _MOST.items():
-            self.has_grown_plenty |= self._gain(name, sampler.host.readers[name]())[0] > most
-        descriptors, limit = sampler.host.readers["fd"](), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            self.is_too_little |= self._gain(name, counters[name])[0] > most
+        descriptors, limit = counters["fd"], resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         recent = self._gain("fd", descriptors)[1]
-        if limit > 0 and recent > 0 and descriptors + 3 * recent > 0.9 * limit:
+        if limit > 0 and recent > 0 and descriptors + LOOK_AHEAD * recent > 0.9 * limit:
             return f"descriptors were about to run out ({descriptors:,} of {limit:,} open)"
         return None

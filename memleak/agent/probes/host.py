@@ -1,5 +1,6 @@
 """Counters of the process: heaps, shared memory, descriptors, threads and children."""
 
+import mmap
 import os
 import re
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from pathlib import Path
 import psutil
 
 from memleak.agent.probes.collector import Collector
-from memleak.agent.probes.cuda import pinned_bytes
+from memleak.agent.probes.cuda import pinned_memory
 from memleak.agent.probes.heap import native_heap_reader, python_heap_reader
+from memleak.emulator.launch import current_emulation
 
 _SHARED_MAPPING = re.compile(rb"(?m)^(\w+)-(\w+) ...s \S+ \S+ \S+ +/(dev/shm/|dev/zero|memfd:|SYSV)")
 _MEMORY_TOTALS = Path("/proc/self/smaps_rollup")
@@ -24,22 +26,32 @@ class HostProbe:
         self.heaps: dict[str, Callable[[], int]] = {"python": python_heap_reader()}
         if native := native_heap_reader():
             self.heaps["native"] = native
+        # gVisor does not tell mapped files apart, and an emulated card's memory is the process's own.
+        if b"RssShmem" in _status() and not current_emulation():
+            self.heaps["resident"] = _anonymous_bytes
         if Collector.has_inherited and _MEMORY_TOTALS.exists():
             self.heaps["copied"] = _copied_bytes
         self.readers: dict[str, Callable[[], int]] = {
-            "rss": lambda: 1024 * _status()[b"VmRSS"],
             "fd": lambda: len(os.listdir("/proc/self/fd")),
             "thread": lambda: _status()[b"Threads"],
             "process": _count_children,
             "shared": lambda: self._shared_bytes(_status().get(b"RssShmem")),
         }
 
+    def read_levels(self, status: dict[bytes, int] | None = None) -> dict[str, int]:
+        """Return those that can run out."""
+        status = status or _status()
+        counters = {"rss": 1024 * status[b"VmRSS"], "thread": status[b"Threads"]}
+        return counters | {"fd": self.readers["fd"](), "process": _count_children()}
+
     def read(self) -> dict[str, int]:
         """Return all but the heaps, which this very call would disturb."""
-        status, pinned = _status(), pinned_bytes()
-        counters = {"rss": 1024 * status[b"VmRSS"], "fd": self.readers["fd"](), "thread": status[b"Threads"]}
-        counters |= {"process": _count_children(), "shared": self._shared_bytes(status.get(b"RssShmem"))}
-        return counters | {"pinned": pinned[0]} if pinned else counters
+        status, pinned = _status(), pinned_memory()
+        counters = self.read_levels(status) | {"shared": self._shared_bytes(status.get(b"RssShmem"))}
+        if pinned:
+            counters["pinned"] = pinned.used
+            counters |= {} if pinned.blocks is None else {"pinned_blocks": pinned.blocks}
+        return counters
 
     def _shared_bytes(self, resident: int | None) -> int:
         """Mapped, not resident: a ring buffer that is slowly touched for the first time is no leak."""
@@ -48,15 +60,31 @@ class HostProbe:
             spans = _SHARED_MAPPING.findall(Path("/proc/self/maps").read_bytes())
             sizes = [(int(end, 16) - int(start, 16), file) for start, end, file in spans]
             # Pinned memory is mapped from /dev/zero too, and has a series of its own.
-            _, pinned = pinned_bytes() or (0, 0)
-            pinned = min(pinned, sum(size for size, file in sizes if file == b"dev/zero"))
+            memory = pinned_memory()
+            pinned = min(
+                memory.mapped if memory else 0, sum(size for size, file in sizes if file == b"dev/zero")
+            )
             self._shared = (resident or 0, sum(size for size, _ in sizes) - pinned)
         return self._shared[1]
 
 
+def _read(path: str) -> bytes:
+    """A file object would make twice as many system calls."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 16384)
+    finally:
+        os.close(descriptor)
+
+
 def _status() -> dict[bytes, int]:
-    with open("/proc/self/status", "rb", buffering=0) as file:
-        return {name: int(value) for name, value in _STATUS.findall(file.readall())}
+    return {name: int(value) for name, value in _STATUS.findall(_read("/proc/self/status"))}
+
+
+def _anonymous_bytes() -> int:
+    """Return the resident memory that the kernel cannot drop, as it can that of a mapped file."""
+    _, resident, shared, *_ = _read("/proc/self/statm").split()
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
 
 
 def _count_children() -> int:

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import torch
 
-from memleak.agent.probes.base import Reading, TensorProbe
+from memleak.agent.probes.base import Ages, Reading, TensorProbe
 from memleak.system.stacks import Block, Stack, stack_of
 
 
@@ -27,7 +27,9 @@ class Ledger(TensorProbe):
     def __init__(self) -> None:
         super().__init__()
         self._file = inspect.getfile(type(self))
-        self._entries: dict[int, tuple[Block, weakref.ref[torch.UntypedStorage]]] = {}
+        self._entries: dict[int, tuple[Block, weakref.ref[torch.UntypedStorage], int]] = {}
+        self._step = self._turnover = 0
+        self._by_birth: Counter[int] = Counter()  # live blocks
         self._live = self._peak = self._traced_peak = 0
         self._freed = threading.local()
         self._stacks: dict[Stack, Stack] = {}
@@ -56,14 +58,19 @@ class Ledger(TensorProbe):
         self.strike(key)  # a resized storage has both of its blocks for a moment
         if size:
             watcher = weakref.ref(storage, lambda _: self._on_free(key))
-            self._entries[key] = (Block(storage.data_ptr(), size, stack), watcher)
+            self._entries[key] = (Block(storage.data_ptr(), size, stack), watcher, self._step)
+            self._by_birth[self._step] += 1
 
     def strike(self, key: int) -> int:
         """Take a storage off the books and return its size."""
         if (entry := self._entries.pop(key, None)) is None:
             return 0
         self._save_peak()
-        block = entry[0]
+        block, _, born = entry
+        self._by_birth[born] -= 1
+        if self._by_birth[born] <= 0:
+            del self._by_birth[born]
+            self._turnover += self._step - born
         self._live -= block.size
         if observer := self.observers.get(self.device):
             observer(block.address, -block.size)
@@ -84,6 +91,13 @@ class Ledger(TensorProbe):
             self._peak = self._live
         return reading
 
+    def end_step(self) -> Ages:
+        self._step += 1
+        return len(self._by_birth), self._turnover, self._step
+
+    def oldest_since(self, first: int) -> int:
+        return self._step - min((born for born in list(self._by_birth) if born >= first), default=self._step)
+
     def host_bytes(self) -> int:
         return self._live
 
@@ -91,14 +105,14 @@ class Ledger(TensorProbe):
         return int(getattr(self._freed, "total", 0))
 
     def _set_tracing(self, on: bool) -> None:
-        for key, (block, watcher) in list(self._entries.items()):
+        for key, (block, watcher, born) in list(self._entries.items()):
             if block.stack and key in self._entries:
-                self._entries[key] = (block._replace(stack=()), watcher)
+                self._entries[key] = (block._replace(stack=()), watcher, born)
         self._stacks, self._by_stack, self._at_peak = {}, Counter(), {}
         self._traced_peak, self._peak_unsaved = 0, False
 
     def blocks(self) -> list[Block]:
-        return [block for block, _ in list(self._entries.values())]
+        return [block for block, *_ in list(self._entries.values())]
 
     def bytes_by_stack(self) -> dict[Stack, int]:
         return {stack: size for stack, size in dict(self._by_stack).items() if stack and size > 0}

@@ -1,6 +1,8 @@
 """One device's tensor series and peak metrics."""
 
 from memleak.agent.probes.base import Meter, TensorProbe
+from memleak.capture import kinds
+from memleak.capture.column import Column
 from memleak.capture.file import UNSET, Capture
 
 _CAPACITY = 4096
@@ -13,19 +15,32 @@ class TensorUsage:
     def __init__(self, probe: TensorProbe, capture: Capture, *, is_late: bool) -> None:
         """A device that `is_late` held nothing when measuring began, so its peak so far is the workload's."""
         self.probe, self._is_late = probe, is_late
-        self._may_reset_peak = not capture.plan.is_script  # a script may read that counter itself
+        self._may_reset_peak = not capture.plan.role.runs_by_itself  # a script may read that counter itself
         self.meter = Meter(probe, reset_peak=not is_late and (self._may_reset_peak or probe.keeps_own_peak))
         self._zero = 0 if is_late else self.meter.start.live
-        self._sizes = capture.column("tensor", probe.device, _CAPACITY)
-        self._counts = capture.column("blocks", probe.device, _CAPACITY)
+        self._capture, self._ages, self._turnover_gain = capture, (0, 0, 0), 0
+        self.is_level = False  # the last step left as many bytes as it found
+        self._first_stamp: int | None = None  # of the measured steps
+        self._sizes, self._counts, self._generations, self._turnover = map(
+            self._column, (kinds.TENSOR, kinds.BLOCKS, kinds.GENERATIONS, kinds.TURNOVER)
+        )
         self.gauges = capture.gauges(probe.device)
-        self.live = self._most_needed = 0
+        self.live = self.blocks = self._most_needed = 0
         self.restart()
+
+    def _column(self, kind: kinds.SeriesKind) -> Column:
+        return self._capture.column(kind.name, self.probe.device, _CAPACITY)
 
     def restart(self) -> None:
         """Take all that was seen so far as set-up."""
         self.gauges[_SETUP_PEAK] = max(self.gauges[_SETUP_PEAK], self.gauges[_PEAK])
         self.gauges[_PEAK] = self.gauges[_STEP_PEAK] = UNSET
+        self.moved_at = 0  # the last step that changed the live bytes
+
+    @property
+    def peak(self) -> int:
+        """Of the measured steps."""
+        return self.gauges[_PEAK]
 
     @property
     def was_used(self) -> bool:
@@ -36,6 +51,11 @@ class TensorUsage:
     def headroom_needed(self) -> int:
         """How far the peak lies above what is alive now."""
         return max(0, self.gauges[_PEAK] - (Meter(self.probe, reset_peak=False).start.live - self._zero))
+
+    def level(self) -> tuple[int, int]:
+        """Return the live blocks and bytes in the middle of a step, and leave its peak as it is."""
+        live, _, blocks = self.probe._take_reading(False)
+        return blocks, live - self._zero
 
     def note_peak(self, step: int) -> tuple[int, int]:
         """Take up the peak since the last reading, and return the live bytes and blocks."""
@@ -52,10 +72,38 @@ class TensorUsage:
         return live, blocks
 
     def sample(self, step: int) -> None:
-        live, blocks = self.note_peak(step)
+        before = self.live
+        live, self.blocks = self.note_peak(step)
         self.live = self.gauges[_RESIDENT] = live
+        self.is_level = live == before
+        if not self.is_level:
+            self.moved_at = step
         self._sizes.add(step, live)
-        self._counts.add(step, blocks)
+        self._counts.add(step, self.blocks)
+        if ages := self.probe.end_step():
+            self._turnover_gain, self._ages = ages[1] - self._ages[1], ages
+            self._generations.add(step, ages[0])
+            self._turnover.add(step, ages[1])
+            if step <= 0 or self._first_stamp is None:
+                self._first_stamp = ages[2]
+
+    @property
+    def stamp(self) -> int:
+        return self._ages[2]
+
+    def add_repeats(self, steps: range) -> None:
+        """Take up steps that the probe has ended as repeats of the last one."""
+        generations, turnover, stamp = self._ages
+        self._sizes.extend(steps, self.live)
+        self._counts.extend(steps, self.blocks)
+        self._generations.extend(steps, generations)
+        self._turnover.extend(steps, turnover + self._turnover_gain, self._turnover_gain)
+        self._ages = generations, turnover + len(steps) * self._turnover_gain, stamp + len(steps)
+
+    def start_carried(self) -> Column:
+        """Return an empty column, since what was fresh is not known across a pause."""
+        (column := self._column(kinds.CARRIED)).clear()
+        return column
 
     def refresh(self, *, is_measuring: bool) -> None:
         """Take up what a collection has freed, so that the next step's rise starts from the true level."""
@@ -71,4 +119,6 @@ class TensorUsage:
             self._most_needed = max(self._most_needed, self.meter.highest + overhead)
             usable = counters["reserved"] - counters.pop("private_idle", 0)
             counters["stranded"] = max(0, usable - self._most_needed)
-        return counters
+        if self._first_stamp is not None:
+            counters[kinds.OLDEST.name] = self.probe.oldest_since(self._first_stamp)
+        return counters | ({} if self.peak == UNSET else {kinds.PEAK.name: self.peak})

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -87,10 +88,18 @@ def _unpacked(node: Any, raw_name: str) -> list[Any]:
     return list(value) if isinstance(value, tuple) else [value]
 
 
+def _subclasses(base: type) -> list[type]:
+    children: list[type] = type.__subclasses__(base)
+    return [base, *(below for child in children for below in _subclasses(child))]
+
+
 def existing_storages(kind: str = "cpu") -> Iterator[torch.UntypedStorage]:
     """Yield the storages that exist on one kind of device, with those of gradients and saved activations."""
     kinds = (torch.Tensor, torch.UntypedStorage)
-    pending: list[Any] = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+    objects = gc.get_objects()
+    wanted = {id(one) for base in kinds for one in _subclasses(base)}  # far quicker than asking each object
+    pending: list[Any] = [*compress(objects, map(wanted.__contains__, map(id, map(type, objects))))]
+    del objects
     seen = {id(thing): thing for thing in pending}
     while pending:
         thing = pending.pop()

@@ -34,18 +34,12 @@ def _library() -> Any:
     return library
 
 
-def is_tracing() -> bool:
-    """Say whether this call is being turned into a graph, and so is no step."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or bool(torch._guards.TracingContext.try_get())
-    )
-
-
 def _telling(listener: Callable[[Any], None]) -> Callable[..., None]:
+    is_compiling, is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+    tracing_context = torch._guards.TracingContext.try_get
+
     def tell(result: object, owner: object, *arguments: object) -> None:
-        if not is_tracing():
+        if not (is_compiling() or is_jit_tracing() or tracing_context()):  # or it is being made a graph
             in_flight.append((result, arguments))
             try:
                 listener(owner)
@@ -103,8 +97,14 @@ class Calls(contextlib.ExitStack):
                 known.add(id(step))
                 self._observe(step, tell)
 
+        def introduce(_: object, optimizer: Optimizer, *rest: object) -> None:
+            if (step := type(optimizer).step) not in met:
+                met.add(step)
+                meet(type(optimizer))
+
+        met = set[object]()
         for function in _INTRODUCTIONS:
-            self._observe(inspect.unwrap(function), lambda _, optimizer, *rest: meet(type(optimizer)))
+            self._observe(inspect.unwrap(function), introduce)
         for kind in optimizer_classes():
             meet(kind)
 

@@ -21,7 +21,7 @@ from memleak.agent.steps.kinds import Priority, StepKind
 from memleak.agent.steps.watcher import Watcher
 from memleak.capture.file import is_supervised
 from memleak.capture.folder import Folder
-from memleak.capture.records import Child, Plan, Status
+from memleak.capture.records import Child, Plan, Role, Status
 from memleak.model.results import UNDECIDED, Result
 from memleak.system.stacks import claim_as_user_code, claimed_files
 from memleak.system.tasks import IMPORT_MEMLEAK
@@ -46,7 +46,7 @@ def follow_children(plan: Plan, folder: Folder) -> None:
     """Call once in a measured process. What it forks follows its own children in turn."""
     reveal_frozen_objects()
     settings = replace(plan.settings, steps=None, device="auto")
-    plan = Plan(plan.name, settings, plan.subject, is_script=True, rank=plan.rank)
+    plan = Plan(plan.name, settings, plan.subject, Role.HELPER, rank=plan.rank)
     os.register_at_fork(after_in_child=lambda: _after_fork(plan, folder))
 
     def with_start(call: Callable[..., dict[str, Any]], _: object, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -91,11 +91,11 @@ def _watch_child(plan: Plan, folder: Folder) -> None:
 
         process = multiprocessing.current_process()
         name = f"child process {os.getpid()}" if process is parents_process else process.name
-        role = re.sub(r"[\d:]+", "", name)
+        group = re.sub(r"[\d:]+", "", name)
         if worker := sys.modules["torch"].utils.data.get_worker_info():
-            name, role = f"DataLoader worker {worker.id}", type(worker.dataset).__name__
+            name, group = f"DataLoader worker {worker.id}", type(worker.dataset).__name__
             watcher.unhook()  # its transforms may be modules
-        status = Status(Result(plan.name, UNDECIDED), child=Child(name, role, time.monotonic_ns()))
+        status = Status(Result(plan.name, UNDECIDED), child=Child(name, group, time.monotonic_ns()))
         capture = folder.new_capture(plan, status, f"child-{os.getpid()}-{time.monotonic_ns()}.capture")
         return inherited.enter_context(Session(capture, "cpu"))
 

@@ -21,32 +21,33 @@ class Evaluations:
     """
 
     def __init__(self, opener: Opener) -> None:
-        self._open, self._calls, self._steps = opener, 0, 0
+        self._open, self._steps = opener, 0
         self._training: Stack = ()
-        self._stack: Stack = ()
+        self._stack: Stack | None = None  # of the stretch that is under way
         self._longest: dict[Stack, int] = {}
         self._session: Session | None = None
 
-    def after_step(self) -> None:
-        if self._calls >= _FEWEST_CALLS:
-            self._longest[self._stack] = max(self._calls, self._longest.get(self._stack, 0))
+    def after_step(self, calls: int) -> None:
+        """So many forward calls came before this step."""
+        if self._stack is not None:
+            self._longest[self._stack], self._stack = max(calls, self._longest.get(self._stack, 0)), None
             self.discard()
-        self._calls, self._steps = 0, self._steps + 1
+        self._steps += 1
         if self._steps % _FEWEST_CALLS == 1:
             self._training = stack_of(sys._getframe())[::-1]
 
-    def after_call(self, label: str) -> None:
-        self._calls += 1
+    def after_call(self, label: str, calls: int) -> None:
+        """It is told only of the calls beyond those that a step usually makes."""
         if self._session:
             self._session.step_done()
-        elif self._calls == _FEWEST_CALLS:
+        elif self._stack is None and calls >= _FEWEST_CALLS:
             self._stack = tuple(frame for frame in stack_of(sys._getframe()) if is_user_file(frame[0]))
-        elif self._calls > _FEWEST_CALLS + 2 * self._longest.get(self._stack, 0):
+        elif self._stack is not None and calls > _FEWEST_CALLS + 2 * self._longest.get(self._stack, 0):
             self._session = self._open(self._name(), self._shared_depth())
-            self._session.count_as(label, is_helper=False, are_calls=True)
+            self._session.count_as(label, runs_model=True, are_calls=True)
 
     def _name(self) -> str:
-        places = (f" at {file.rpartition('/')[2]}:{line}" for file, line, _ in self._stack)
+        places = (f" at {file.rpartition('/')[2]}:{line}" for file, line, _ in self._stack or ())
         return f"the last evaluation{next(places, '')}"
 
     def _shared_depth(self) -> int:

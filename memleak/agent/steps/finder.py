@@ -11,15 +11,13 @@ from memleak.agent.steps.calls import Calls, optimizer_classes
 from memleak.agent.steps.kinds import Priority, StepKind
 
 _OPTIMIZER_STEPS = StepKind(Priority.OPTIMIZER, "optimizer steps")
+_graph_task, _NO_TASK = torch._C._current_graph_task_id, -1  # of the backward pass that is running
+_next_node = torch._C._autograd._get_sequence_nr
 
 
 def has_optimizer() -> bool:
     """torch hooks the `step` of each optimizer class when it is first instantiated."""
     return any(getattr(kind.step, "hooked", False) for kind in optimizer_classes())
-
-
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class ClassCalls(Calls):
@@ -42,7 +40,7 @@ class StepFinder(Calls):
         super().__init__()
         self._on_step = on_step
         self._has_forward = self._has_had_forward = False
-        self._nodes = torch._C._autograd._get_sequence_nr()
+        self._nodes = _next_node()
         self._optimizer: weakref.ref[Any] | None = None  # that of the last step
         self._leader: weakref.ref[torch.nn.Module] | None = None
         self._kind = StepKind(Priority.FORWARD, "")
@@ -53,7 +51,7 @@ class StepFinder(Calls):
         self.of_optimizers(self._after_optimizer)
 
     def _after_forward(self, module: torch.nn.Module) -> None:
-        if not _is_in_backward():  # where it is recomputation
+        if _graph_task() == _NO_TASK:  # where it is recomputation
             self._has_forward = True
             if self._leads(module):
                 self._on_step(self._kind)
@@ -61,8 +59,8 @@ class StepFinder(Calls):
     def _leads(self, module: torch.nn.Module) -> bool:
         """A loop may call several modules, such as a model and a loss. Only one of them is counted."""
         leader = self._leader() if self._leader else None
-        label = f"forward calls of {type(module).__name__}"
         if leader is not module:
+            label = f"forward calls of {type(module).__name__}"
             is_alike, is_new = label == self._kind.label, id(module) not in self._seen
             rival = id(
                 module if is_alike else type(module)
@@ -81,13 +79,14 @@ class StepFinder(Calls):
                 self._kind = StepKind(Priority.FORWARD, label, self._kind.generation + 1)
                 self._leader_calls = 0
         self._leader_calls += 1
-        self._rivals.clear()
+        if self._rivals:
+            self._rivals.clear()
         return True
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Compiled and functional code calls no module, but its forward pass makes autograd nodes."""
-        is_in_backward = _is_in_backward()
-        nodes = self._nodes if is_in_backward else torch._C._autograd._get_sequence_nr()
+        is_in_backward = _graph_task() != _NO_TASK
+        nodes = self._nodes if is_in_backward else _next_node()
         has_forward = self._has_forward or nodes != self._nodes
         self._has_had_forward |= has_forward
         self._has_forward, self._nodes = False, nodes
@@ -95,7 +94,8 @@ class StepFinder(Calls):
         # With no forward pass to go by, a step is over when the same optimizer comes round again.
         has_come_round = (last is None or last is optimizer) and (is_in_backward or not self._has_had_forward)
         if has_forward or has_come_round:
-            self._optimizer = weakref.ref(optimizer)
+            if last is not optimizer:
+                self._optimizer = weakref.ref(optimizer)
             self._on_step(_OPTIMIZER_STEPS)
 
 

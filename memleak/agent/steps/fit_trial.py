@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def work(plan: Plan, folder: Folder, task: Task, states: Path, headroom: int) ->
             torch.cuda._lazy_call(lambda: _follow_card(plan, states, headroom))
 
     wrapt.register_post_import_hook(on_import, "torch")
-    pkgutil.resolve_name(task.function)(plan, folder, *task.arguments)
+    pkgutil.resolve_name(task.function)(replace(plan, has_reduced_card=True), folder, *task.arguments)
 
 
 def _follow_card(plan: Plan, states: Path, headroom: int) -> None:

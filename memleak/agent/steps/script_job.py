@@ -20,7 +20,7 @@ from memleak.agent.steps.watcher import StopScript, Watcher
 from memleak.agent.supervised import open_capture, refuse
 from memleak.capture.file import Capture
 from memleak.capture.folder import Folder
-from memleak.capture.records import Child, Plan, Status, Stop
+from memleak.capture.records import Child, Plan, Role, Status, Stop
 from memleak.model.results import UNDECIDED, Result
 from memleak.system.errors import UsageError
 from memleak.system.faults import announce_fault, describe_fault
@@ -99,8 +99,8 @@ def _open_evaluation(watcher: Watcher, folder: Folder, name: str, shared_depth: 
     watcher.session.interrupt_diagnosis()
     plan, now = watcher.session.plan, time.monotonic_ns()
     settings = replace(plan.settings, steps=None, limits={})
-    status = Status(Result(plan.name, UNDECIDED), child=Child(name, "evaluation", now, False, shared_depth))
-    own = Plan(plan.name, settings, plan.subject, is_script=True, rank=plan.rank)
+    status = Status(Result(plan.name, UNDECIDED), child=Child(name, "evaluation", now, shared_depth))
+    own = Plan(plan.name, settings, plan.subject, Role.EVALUATION, rank=plan.rank)
     capture = folder.new_capture(own, status, f"child-{os.getpid()}-{now}.capture")
     return Session(capture, watcher.session.status.facts.device or "cpu")
 

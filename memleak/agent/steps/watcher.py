@@ -1,6 +1,7 @@
 """Turns the calls that mark a program's steps into those of a session. Only `attach` imports torch."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from memleak.system.stacks import raise_if_from_signal_handler
 if TYPE_CHECKING:
     from memleak.agent.session import Session
     from memleak.agent.steps.calls import Calls
+
+_FORWARD, _OPTIMIZER = Priority.FORWARD, Priority.OPTIMIZER  # an enum's members are slow to look up
 
 
 class StopScript(BaseException):
@@ -38,6 +41,8 @@ class Watcher:
         self._hooks: Calls | None = None
         self._lock = threading.Lock()
         self._is_stopped = False
+        # Forward calls since the last optimizer step, before that, and in a step of training.
+        self._calls, self._last_calls, self._usual_calls = 0, sys.maxsize, 1
         self._wants_steps = True
         step_on.on_return[:] = [self._count_chosen]
         by_hand = StepKind(Priority.BY_HAND, "calls of memleak.step()")
@@ -102,14 +107,19 @@ class Watcher:
         self.unhook()
 
     def count(self, kind: StepKind) -> None:
-        is_outranked = self._kind and kind.priority < self._kind.priority
-        is_evaluating = self.evaluations and self._kind and self._kind.priority is Priority.OPTIMIZER
-        if (is_outranked and not is_evaluating) or self.fault or self._is_stopped or self._lock.locked():
+        is_outranked = self._kind is not None and kind.priority < self._kind.priority
+        if is_outranked:
+            if kind.priority is not _FORWARD or self._kind.priority is not _OPTIMIZER:  # type: ignore[union-attr]
+                return
+            self._calls += 1
+            if self._calls <= self._usual_calls:
+                return
+        if self.fault or self._is_stopped or self._lock.locked():
             return
         with self._lock:  # which no exception from a signal handler can leave held
             compiler = self._set_compiler(None)  # the caller may be a compiled function
             try:
-                if self._is_stopped or not self._take_step(kind, bool(is_outranked)):
+                if self._is_stopped or not self._take_step(kind, is_outranked):
                     return
             except Exception as error:
                 self.give_up(error)
@@ -126,12 +136,18 @@ class Watcher:
     def _take_step(self, kind: StepKind, is_outranked: bool) -> bool:
         """Return whether it was a step of the session's, and not of an evaluation's."""
         session = self.session or self.start()
-        if self.evaluations and is_outranked:
-            self.evaluations.after_call(kind.label)
+        if is_outranked:
+            session.call_done()
+            if self.evaluations:
+                self.evaluations.after_call(kind.label, self._calls)
             return False
-        if self.evaluations and kind.priority is Priority.OPTIMIZER:
-            self.evaluations.after_step()
-        if kind != self._kind:
+        if kind.priority is _OPTIMIZER:
+            calls, self._calls = self._calls, 0
+            if self._kind is kind:  # the calls before the first were steps themselves
+                self._usual_calls, self._last_calls = min(calls, self._last_calls), calls
+            if self.evaluations:
+                self.evaluations.after_step(calls)
+        if kind is not self._kind and kind != self._kind:
             self._change_kind(session, kind)
         self._wants_steps = self._wants_steps and session.step_done()
         return True
@@ -142,6 +158,6 @@ class Watcher:
             self.unhook()
         session.count_as(
             kind.label,
-            is_helper=kind.priority < Priority.FORWARD,
+            runs_model=kind.priority >= Priority.FORWARD,
             are_calls=kind.priority is Priority.FORWARD,
         )

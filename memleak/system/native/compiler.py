@@ -14,12 +14,16 @@ class BuildError(Exception):
     """A native library cannot be had here. The message says why."""
 
 
+class MissingTool(BuildError):
+    """The compiler or one of its tools cannot be run."""
+
+
 def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
-    raise BuildError("no C++ compiler was found")
+    raise MissingTool("no C++ compiler was found")
 
 
 def run_tool(command: Sequence[str | Path], name: str) -> str:
@@ -28,7 +32,7 @@ def run_tool(command: Sequence[str | Path], name: str) -> str:
     try:
         done = subprocess.run(command, capture_output=True, errors="replace", timeout=BUILD_SECONDS, env=env)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise BuildError(f"{name} did not run: {error}") from None
+        raise MissingTool(f"{name} did not run: {error}") from None
     if done.returncode != 0:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
         raise BuildError(f"{name} failed: {errors[0] if errors else done.returncode}")

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from memleak.model.results import Finding, Report, Result, Series, Site, Table
+from memleak.model.results import Finding, Report, Result, Series, Table
+from memleak.model.site import Site
 
 MIB = 1024**2
 ENVIRONMENT = {"memleak": "0.1.0", "torch": "2.13.0+cpu", "python": "3.11.7"}

@@ -4,7 +4,7 @@ import pytest
 from captures import recording_of
 
 from memleak.analysis.review import Instruction, Reviewer, in_lockstep
-from memleak.capture.records import Stop
+from memleak.capture.records import Role, Stop
 
 
 @pytest.mark.parametrize(("steps", "stop"), [(64, None), (128, Stop.SETTLED)])
@@ -14,7 +14,7 @@ def test_a_flat_workload_stops_once_it_may_pass(steps, stop):
 
 
 def test_a_script_is_never_stopped():
-    assert Reviewer().instruct(recording_of(2048, is_script=True)).stop is None
+    assert Reviewer().instruct(recording_of(2048, role=Role.SCRIPT)).stop is None
 
 
 @pytest.mark.parametrize(("steps", "diagnosed"), [(16, []), (32, ["tensor"])])

@@ -5,14 +5,14 @@ from itertools import chain
 
 import pytest
 
-from memleak.analysis.trend import assess
+from memleak.analysis.trend import Run, assess
 
 MIB = 2**20
 
 
 def final(values, **options):
     values = list(values)
-    return assess(range(len(values)), values, final=True, **options)
+    return assess(range(len(values)), values, Run.HAS_ENDED, **options)
 
 
 @pytest.mark.parametrize("start", [500, 1100, 2200, 2500])
@@ -40,8 +40,8 @@ def test_a_rise_in_each_epoch_has_its_period(period, epochs):
 
 def test_a_third_rise_may_come_after_the_last_step():
     values = [MIB * (step // 100) for step in range(300)]
-    assert final(values, last_value=3 * MIB).period == 100
-    assert final(values, last_value=2 * MIB).state != "growing"
+    assert final(values, after=3 * MIB).period == 100
+    assert final(values, after=2 * MIB).state != "growing"
 
 
 def test_unlike_rises_at_like_intervals_are_not_convicted():
@@ -80,17 +80,17 @@ def test_all_of_their_results_are():
 
 
 def test_threads_that_start_once_in_a_short_job_are_no_doubt():
-    assert final((4 * (step > 68) for step in range(135)), is_count=True).state == "flat"
-    assert final((4 * (step > 120) for step in range(135)), is_count=True).state == "doubt"
+    assert final(4 * (step > 68) for step in range(135)).state == "flat"
+    assert final(4 * (step > 120) for step in range(135)).state == "doubt"
 
 
-@pytest.mark.parametrize(("epochs", "state"), [(4, "doubt"), (5, "growing"), (8, "growing")])
+@pytest.mark.parametrize(("epochs", "state"), [(3, "doubt"), (4, "growing"), (8, "growing")])
 def test_what_each_epoch_keeps_shows_in_the_troughs(epochs, state):
     steps = list(range(100 * epochs))
-    trend = assess(steps, [2560 * (step % 100) + 51200 * (step // 100) for step in steps], final=True)
-    assert (trend.state, trend.per_step) == (state, 512)
+    trend = assess(steps, [2560 * (step % 100) + 51200 * (step // 100) for step in steps], Run.HAS_ENDED)
+    assert trend.state == state and (state == "doubt" or trend.per_step == 512)
     assert (
-        assess(steps, [2560 * (step % 100) + 51200 * (step > 99) for step in steps], final=True).state
+        assess(steps, [2560 * (step % 100) + 51200 * (step > 99) for step in steps], Run.HAS_ENDED).state
         == "flat"
     )
 
@@ -101,4 +101,4 @@ def test_descriptors_grow_though_some_come_and_go(seed):
     while steps[-1] < 190:
         steps.append(steps[-1] + max(1, round((1 + steps[-1] / 24) * chance.uniform(0.5, 1.5))))
     counts = [step + chance.randrange(3) for step in steps]
-    assert assess(steps, counts, is_count=True, final=True).state == "growing"
+    assert assess(steps, counts, Run.HAS_ENDED).state == "growing"

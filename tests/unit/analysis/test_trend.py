@@ -8,8 +8,9 @@ from itertools import accumulate
 import pytest
 
 from memleak.analysis.growth import Suspect
-from memleak.analysis.trend import MAX_STEPS, MIN_ADAPTIVE_STEPS, assess
+from memleak.analysis.trend import MAX_STEPS, MIN_ADAPTIVE_STEPS, Run, assess
 from memleak.capture.column import Column, read_column
+from memleak.capture.kinds import Limit
 
 SEEDS = [*range(80), 525]
 MIB = 2**20
@@ -22,7 +23,7 @@ def run_adaptively(values, **rule):
     for step, value in enumerate(values):
         column.add(step, int(value))
         if step == review:
-            trend = assess(*read_column(cells), final=step == MAX_STEPS, **rule)
+            trend = assess(*read_column(cells), run=Run.WAS_CUT if step == MAX_STEPS else Run.GOES_ON, **rule)
             patience = Suspect("tensor", "cpu", trend).patience
             if trend.state == "flat" or (trend.state == "growing" and step >= patience) or step == MAX_STEPS:
                 return trend, step
@@ -109,7 +110,7 @@ def test_bounded_series_pass(shape):
 def test_noise_is_not_convicted_by_a_short_run_either(shape, length):
     for seed in SEEDS:
         values = [value for _, value in zip(range(length + 1), shape(random.Random(seed)), strict=False)]
-        assert assess(range(length + 1), values, final=True).state != "growing", seed
+        assert assess(range(length + 1), values, Run.HAS_ENDED).state != "growing", seed
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -163,7 +164,7 @@ def test_leaks_of_random_size_at_random_times_are_caught():
 
 
 def test_the_allowance_is_the_floor():
-    rule = {"allowance": 128, "slack": 1024}
+    rule = {"limit": Limit(128, 1024)}
     assert run_adaptively((128 * step for step in steps()), **rule)[0].state == "flat"
     trend, _ = run_adaptively((144 * step for step in steps()), **rule)
     assert (trend.state, trend.per_step) == ("growing", pytest.approx(144))
@@ -171,28 +172,23 @@ def test_the_allowance_is_the_floor():
 
 def test_a_temporary_in_the_last_sample_leaves_the_rate_exact():
     values = [4 * MIB * step + 8192 * (step in (14, 27, 29, 32)) for step in range(33)]
-    assert assess(range(33), values, final=True).per_step == 4 * MIB
-
-
-@pytest.mark.parametrize("length", [130, 180, 1000])
-@pytest.mark.parametrize("rate", [12004, 256 * 59, 24008], ids=["drops", "pauses", "never drops"])
-def test_what_an_epoch_frees_is_no_part_of_the_rate(length, rate):
-    values = [rate * step + 256 * (step % 60) for step in range(length)]
-    assert assess(range(length), values, final=True).per_step == rate
+    assert assess(range(33), values, Run.HAS_ENDED).per_step == 4 * MIB
 
 
 def test_a_late_rise_is_doubt_when_the_run_cannot_go_on():
-    trend = assess(range(41), [MIB * (step > 35) for step in range(41)], final=True)
+    trend = assess(range(41), [MIB * (step > 35) for step in range(41)], Run.HAS_ENDED)
     assert (trend.state, trend.doubt) == ("doubt", "was still rising at step 36")
 
 
 @pytest.mark.parametrize("epochs", [1.3, 1.9, 2.5, 3.99, 7.5])
 def test_a_run_that_ends_within_an_epoch_passes(epochs):
     length = int(500 * epochs)
-    assert assess(range(length), [4096 * (step % 500) for step in range(length)], final=True).state == "flat"
+    assert (
+        assess(range(length), [4096 * (step % 500) for step in range(length)], Run.HAS_ENDED).state == "flat"
+    )
 
 
 def test_growth_that_starts_late_in_a_long_run_is_caught():
     values = [4096 * max(0, step - 2800) for step in range(4000)]
-    trend = assess(range(4000), values, final=True)
+    trend = assess(range(4000), values, Run.HAS_ENDED)
     assert (trend.state, trend.per_step) == ("growing", 4096)

@@ -6,7 +6,7 @@ import pytest
 from captures import recording_of
 
 from memleak.analysis.verdict import judge
-from memleak.capture.records import Cause, Child, Ending, Failure, Stop
+from memleak.capture.records import Cause, Child, Ending, Failure, Role, Room, Stop
 
 MIB = 2**20
 
@@ -33,19 +33,19 @@ def failure(is_out_of_memory):
     ],
 )
 def test_each_ending(ending, status, if_flat, if_growing):
-    assert judge(recording_of(200, is_script=True, status=status), (), ending).verdict == if_flat
-    growing = recording_of(200, is_script=True, status=status, tensor=leak)
+    assert judge(recording_of(200, role=Role.SCRIPT, status=status), (), ending).verdict == if_flat
+    growing = recording_of(200, role=Role.SCRIPT, status=status, tensor=leak)
     assert judge(growing, (), ending).verdict == if_growing
 
 
 def test_too_few_steps_are_no_pass():
-    result = judge(recording_of(5, is_script=True, status={"stop": Stop.ENDED}))
+    result = judge(recording_of(5, role=Role.SCRIPT, status={"stop": Stop.ENDED}))
     assert result.verdict == "inconclusive" and "this run had 5" in result.reason
     assert "run 37 steps or more, of which 5 warm up" in result.reason
 
 
 def worker(number, started=0, **series):
-    return recording_of(200, is_script=True, status={"child": Child(f"w{number}", "w", started)}, **series)
+    return recording_of(200, role=Role.HELPER, status={"child": Child(f"w{number}", "w", started)}, **series)
 
 
 def test_siblings_share_one_finding():
@@ -61,12 +61,17 @@ def test_a_restart_frees_what_a_worker_kept_but_its_successor_copies_again(name,
     assert judge(recording_of(200), [first, second]).verdict == verdict
 
 
+def test_growth_that_is_folded_into_its_cause_is_noted():
+    result = judge(recording_of(200, tensor=leak, blocks=lambda step: step, native=lambda step: 600 * step))
+    assert len(result.findings) == 1 and "The native heap also grows, by 600 B per step" in result.notes[-1]
+
+
 def test_the_heap_that_comes_with_kept_tensors_uses_up_the_host_too():
-    status = {"stop": Stop.ENDED, "room": {"cpu": 10**6}}
+    status = {"stop": Stop.ENDED, "room": Room({"cpu": 10**6})}
     growing = {
         "tensor": lambda step: 4 * step,
         "blocks": lambda step: step,
         "native": lambda step: 996 * step,
     }
-    (finding,) = judge(recording_of(200, is_script=True, status=status, **growing)).findings
+    (finding,) = judge(recording_of(200, role=Role.SCRIPT, status=status, **growing)).findings
     assert (finding.per_step, finding.steps_until_full) == (4, 1000)

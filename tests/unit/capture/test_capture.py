@@ -12,9 +12,9 @@ def capture(tmp_path):
 
 def test_a_reader_sees_samples_at_once_and_the_status_once_it_is_published(capture):
     capture.column("tensor", "cpu", 4096).add(101, 7)
-    capture.status.danger = "x" * 100_000
+    capture.status.room.danger = "x" * 100_000
     assert read_capture(capture.path).series[0].values[-2:] == [300, 7]
-    assert read_capture(capture.path).status.danger is None
+    assert read_capture(capture.path).status.room.danger is None
     capture.publish()
     assert read_capture(capture.path).status == capture.status
 

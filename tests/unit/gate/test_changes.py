@@ -6,14 +6,15 @@ import pytest
 
 from memleak.gate.changes import changes_since, digest_of
 from memleak.gate.differences import compare_results
-from memleak.model.breakdown import Breakdown, Line, Part
+from memleak.model.breakdown import Breakdown, Part
 from memleak.model.results import Finding, Result, exit_code
+from memleak.model.site import Site
 
 MIB = 2**20
 
 
 def part(line, source, mib, module="blocks.*.mlp", category="activations", file="model.py"):
-    return Part(category, module, Line(file, line, mib * MIB, "forward", source))
+    return Part(category, module, Site(file, line, mib * MIB, "forward", source))
 
 
 def breakdown(*parts):

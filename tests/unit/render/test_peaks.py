@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from memleak.model.breakdown import REST, Advice, Breakdown, Line, ModuleBytes, Timeline
+from memleak.model.breakdown import REST, Advice, Breakdown, ModuleBytes, Timeline
 from memleak.model.results import Report, Result
+from memleak.model.site import Site
 from memleak.render import html, markdown
 from memleak.render.peaks import module_grid
 from memleak.render.text import describe
@@ -25,7 +26,7 @@ BREAKDOWN = Breakdown(
     "backward",
     {"parameters": 300, "activations": 700},
     [ModuleBytes(*row) for row in MODULES.items()],
-    [Line("model.py", 41, 600, "forward", "x = y"), Line(REST, 0, 400)],
+    [Site("model.py", 41, 600, "forward", "x = y"), Site(REST, 0, 400)],
     timeline=Timeline(
         {"parameters": [300] * 4, "activations": [0, 500, 700, 0]}, ["forward"] * 2 + ["backward"] * 2, 2
     ),
@@ -56,7 +57,7 @@ def test_users_text_stays_text():
         BREAKDOWN,
         categories={HOSTILE: 1000},
         modules=[ModuleBytes(HOSTILE, 1000), ModuleBytes(REST, 0)],
-        sites=[Line(HOSTILE, 1, 1000, HOSTILE, HOSTILE)],
+        sites=[Site(HOSTILE, 1, 1000, HOSTILE, HOSTILE)],
         advice=[Advice("kind", HOSTILE, 5, HOSTILE, 1)],
         timeline=replace(BREAKDOWN.timeline, phases=[HOSTILE] * 4),
     )

@@ -11,7 +11,8 @@ from render import samples
 from render.samples import MIB, healthy, leaking, report, series
 from rich.cells import cell_len
 
-from memleak.model.results import Result, Site
+from memleak.model.results import Result
+from memleak.model.site import Site
 from memleak.render import terminal
 
 

@@ -5,7 +5,8 @@ from render import samples
 from render.samples import growth, healthy, leaking, series
 
 from memleak.model.breakdown import Breakdown
-from memleak.model.results import Finding, Series, Site, Table
+from memleak.model.results import Finding, Series, Table
+from memleak.model.site import Site
 from memleak.render.text import describe
 from memleak.render.trends import BARS, result_sparkline, series_at_fault, sparkline
 from memleak.render.wording import metric_change, split_variant

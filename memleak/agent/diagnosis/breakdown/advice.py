@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from memleak.agent.diagnosis.breakdown.blocks import Block
+from memleak.agent.diagnosis.breakdown.blocks import SortedBlock
 from memleak.agent.diagnosis.breakdown.journal import NEVER, Context
 from memleak.agent.diagnosis.breakdown.replay import highest_level
 from memleak.model.breakdown import Advice
@@ -15,17 +15,17 @@ _MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
 _SOFTMAXES = {"aten::_softmax", "aten::_safe_softmax"}
 # Without a graph, a layer needs about its input, its output and a residual at once.
 _LIVE_WITHOUT_GRAPH = 3
-Changes = dict[int, Block]  # what would take the place of some blocks, by their index
+Changes = dict[int, SortedBlock]  # what would take the place of some blocks, by their index
 
 
 class Step(NamedTuple):
-    blocks: Sequence[Block]
+    blocks: Sequence[SortedBlock]
     start: int
     contexts: Sequence[Context]
     has_failed: bool
 
 
-def _without(step: Step, is_spared: Callable[[Block], object]) -> Changes:
+def _without(step: Step, is_spared: Callable[[SortedBlock], object]) -> Changes:
     return {i: block._replace(size=0) for i, block in enumerate(step.blocks) if is_spared(block)}
 
 
@@ -62,7 +62,7 @@ def _math_attention(step: Step) -> Changes:
 
 
 def _foreach(step: Step) -> Changes:
-    def is_spared(block: Block) -> bool:
+    def is_spared(block: SortedBlock) -> bool:
         is_foreach = any(name.startswith("aten::_foreach_") for name in block.maker.context.operators)
         return is_foreach and (block.maker.phase, block.category) == ("optimizer", "temporaries")
 
@@ -133,7 +133,7 @@ _RULES: dict[str, tuple[Callable[[Step], Changes], str]] = {
 }
 
 
-def advice_for(step: Step) -> Iterator[tuple[Advice, Block]]:
+def advice_for(step: Step) -> Iterator[tuple[Advice, SortedBlock]]:
     """Yield each piece of advice that is worth following, with the largest block that it is about."""
     peak = highest_level(step.blocks, step.start)
     for kind, (find, message) in _RULES.items():

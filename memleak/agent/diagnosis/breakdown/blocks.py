@@ -28,7 +28,7 @@ class Maker(NamedTuple):
     builds_module: bool
 
 
-class Block(NamedTuple):
+class SortedBlock(NamedTuple):
     size: int
     born: int
     died: int
@@ -86,7 +86,7 @@ class Sorter:
             self._makers[number] = Maker(_phase(context), module, frame, context, origin, builds)
         return self._makers[number]
 
-    def blocks(self, window: Window, *, has_failed: bool = False) -> list[Block]:
+    def blocks(self, window: Window, *, has_failed: bool = False) -> list[SortedBlock]:
         """Return the tensors' blocks, in the order in which they came."""
         blocks = []
         for entry in window.entries:
@@ -95,7 +95,7 @@ class Sorter:
                 category, module = self._labels[entry.label]
                 category = category or _category(entry, maker, window.start, has_failed)
                 blocks.append(
-                    Block(entry.size, entry.born, entry.died, category, module or maker.module, maker)
+                    SortedBlock(entry.size, entry.born, entry.died, category, module or maker.module, maker)
                 )
         return blocks
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from memleak.agent.diagnosis.breakdown.blocks import Block
+from memleak.agent.diagnosis.breakdown.blocks import SortedBlock
 from memleak.agent.diagnosis.breakdown.journal import NEVER
 from memleak.model.breakdown import CATEGORIES, Timeline
 
 _POINTS = 160
 
 
-def _events(blocks: Iterable[Block]) -> Iterator[tuple[int, int, Block]]:
+def _events(blocks: Iterable[SortedBlock]) -> Iterator[tuple[int, int, SortedBlock]]:
     """Yield the time and the change in bytes of each coming and going, in order."""
     events = []
     for block in blocks:
@@ -19,7 +19,7 @@ def _events(blocks: Iterable[Block]) -> Iterator[tuple[int, int, Block]]:
     return iter(sorted(events, key=lambda event: event[:2]))
 
 
-def highest_level(blocks: Iterable[Block], start: int) -> int:
+def highest_level(blocks: Iterable[SortedBlock], start: int) -> int:
     level = highest = 0
     for time, change, _ in _events(blocks):
         level += change
@@ -27,7 +27,7 @@ def highest_level(blocks: Iterable[Block], start: int) -> int:
     return highest
 
 
-def timeline_of(blocks: Sequence[Block], start: int, peak_at: int) -> Timeline:
+def timeline_of(blocks: Sequence[SortedBlock], start: int, peak_at: int) -> Timeline:
     """Each point is the highest moment of its stretch, so that no spike is lost."""
     end = max((time for block in blocks for time in (block.born, block.died) if time != NEVER), default=0)
     stretch = max(1, -(-(end - start) // _POINTS))

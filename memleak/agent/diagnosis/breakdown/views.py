@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from memleak.agent.diagnosis.breakdown.journal import Kind, Window
-from memleak.model.breakdown import CATEGORIES, REST, Breakdown, Line, ModuleBytes, Moment, Part
+from memleak.model.breakdown import CATEGORIES, REST, Breakdown, ModuleBytes, Moment, Part
 from memleak.model.places import shown_path
+from memleak.model.site import Site
 from memleak.system.stacks import Frame
 
 T = TypeVar("T")
@@ -30,11 +31,11 @@ def _largest(sizes: Mapping[T, int], most: int) -> list[tuple[T, int]]:
     return sorted(rows, key=lambda row: (-row[1], str(row[0])))[:most]
 
 
-def line_of(frame: Frame | None, size: int) -> Line:
+def line_of(frame: Frame | None, size: int) -> Site:
     if frame is None:
-        return Line(REST, 0, size)
+        return Site(REST, 0, size)
     file, line, function = frame
-    return Line(shown_path(file), line, size, function, linecache.getline(file, line).strip()[:200])
+    return Site(shown_path(file), line, size, function, linecache.getline(file, line).strip()[:200])
 
 
 def breakdown_of(sizes: Mapping[Key, int], phase: str, moment: Moment) -> Breakdown:

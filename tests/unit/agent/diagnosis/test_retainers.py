@@ -13,7 +13,7 @@ from memleak.system.stacks import Block
 def retainers_of(addresses):
     evidence = Evidence()
     add_retainers(evidence, [Block(address, 4, ()) for address in addresses], None, count_grows=True)
-    return evidence.retainers
+    return evidence.holders.retainers
 
 
 def test_a_search_keeps_nothing_alive():

@@ -1,6 +1,5 @@
 """The counters where /proc is gVisor's, which has no RssShmem and no smaps_rollup."""
 
-import io
 import mmap
 
 import pytest
@@ -10,13 +9,9 @@ from memleak.agent.probes import host
 STATUS = b"Name:\tpython\nFDSize:\t64\nVmSize:\t9000 kB\nVmRSS:\t4000 kB\nVmData:\t5000 kB\nThreads:\t3\n"
 
 
-class Status(io.BytesIO):
-    readall = io.BytesIO.read
-
-
 @pytest.fixture
 def probe(monkeypatch, tmp_path):
-    monkeypatch.setattr(host, "open", lambda *_, **__: Status(STATUS), raising=False)
+    monkeypatch.setattr(host, "_read", lambda path: STATUS)
     monkeypatch.setattr(host, "_MEMORY_TOTALS", tmp_path / "smaps_rollup")
     monkeypatch.setattr(host.Collector, "has_inherited", True)
     return host.HostProbe()
