@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import pytest
 from commands import MEMLEAK, Command, report, run_in_slices
@@ -26,6 +26,21 @@ torch.set_num_threads(1)
 step = mlp()
 for _ in range(10_000):
     step()
+"""
+WHOLE_CHECKS = f"""
+import sys, time, torch, memleak
+sys.path.insert(0, {str(HERE)!r})
+from loops import mlp
+torch.set_num_threads(1)
+step = mlp()
+for _ in range(41):
+    start = time.perf_counter()
+    result = memleak.check(step, device="cpu")
+    middle = time.perf_counter()
+    for _ in range(result.warmup + result.steps):
+        step()
+    result.raise_for_findings()
+    print((middle - start) / (time.perf_counter() - middle))
 """
 LEAKING_SCRIPT = """
 import torch
@@ -74,6 +89,14 @@ def test_a_passing_check_against_the_bare_loop(benchmark, workload, steps, targe
     assert in_turns(benchmark, Loop(workload, steps, "--check"), Loop(workload, steps)) <= target
 
 
+def test_a_whole_check_of_the_default_length(benchmark):
+    """From its call to its result, against as many bare steps. The first also installs the probe."""
+    output = benchmark.pedantic(subprocess.check_output, ([sys.executable, "-c", WHOLE_CHECKS],), rounds=1)
+    ratio = median(map(float, output.split()[1:]))
+    report(benchmark, ratio=round(ratio, 3))
+    assert ratio <= 1.15
+
+
 def test_the_fixed_cost_of_a_check(benchmark):
     """A whole adaptive check of an empty step: the first in a process, and a later one."""
     times = []
@@ -90,7 +113,7 @@ def test_the_fixed_cost_of_a_check(benchmark):
 @pytest.mark.parametrize(
     ("code", "exit_code", "target"),
     [
-        pytest.param(SMALL_SCRIPT, 0, 1.15, id="healthy"),
+        pytest.param(SMALL_SCRIPT, 0, 1.10, id="healthy"),
         pytest.param(LEAKING_SCRIPT.format("logits.detach()"), 1, 1.5, id="tensors"),
         pytest.param(LEAKING_SCRIPT.format("loss"), 1, 1.5, id="graphs"),
     ],
@@ -112,12 +135,7 @@ def test_ten_times_the_steps(benchmark):
     assert in_turns(benchmark, Loop("empty", 40960, "--check"), Loop("empty", 4096, "--check")) <= 1.5
 
 
-HEAP_WALK = pytest.mark.xfail(
-    reason="glibc and Python walk their heaps to total them; see docs/benchmarks.md"
-)
-
-
-@pytest.mark.parametrize("workload", ["mlp", pytest.param("empty", marks=HEAP_WALK)])
+@pytest.mark.parametrize("workload", ["mlp", "empty"])
 def test_ten_times_the_live_objects(benchmark, workload):
     many, fewer = (Loop(workload, 4096, "--check", "--objects", count) for count in (1_000_000, 100_000))
     assert in_turns(benchmark, many, fewer) <= 1.5
