@@ -72,7 +72,8 @@ def _matters(suspect: Suspect, recording: Recording, share: float) -> bool:
         return False
     if suspect.kind.is_heap and (stage := suspect.trend.ended_at):  # as of tensors that an epoch gathers
         swing = sum(max(one.values) - min(one.values) for one in recording.series_of(kinds.BLOCKS))
-        if suspect.trend.per_step * stage <= swing * HEAP_PER_BLOCK.least:
+        churn = suspect.kind.unsettled.total if suspect.kind.unsettled else 0  # of the libraries' own queues
+        if suspect.trend.per_step * stage <= churn + swing * HEAP_PER_BLOCK.least:
             return False
     if role is Role.EVALUATION and suspect.kind is kinds.TENSOR:
         return suspect.is_growing or share < 1

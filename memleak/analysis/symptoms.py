@@ -47,15 +47,15 @@ _SHARES: dict[SeriesKind, dict[SeriesKind, _Share]] = {
 def _brought(symptom: Case, cause: Case, is_standing: bool) -> float:
     """Return how much of the symptom's growth in a step the cause accounts for."""
     kind, found = symptom.suspect.kind, cause.suspect
-    if kind.is_heap and found.kind is kinds.TENSOR:
+    if kind.is_heap and found.kind in (kinds.TENSOR, kinds.PINNED):
         rounding = _ROUNDED_SHARE * found.trend.per_step * (found.device == "cpu")
         if not is_standing:
             return found.blocks_per_step * HEAP_PER_BLOCK.least + min(rounding, found.blocks_per_step * _PAGE)
         graphs = max(1, found.blocks_per_step) * cause.holders.graph_nodes * _MOST_NODE_BYTES
         return max(graphs, found.blocks_per_step * HEAP_PER_BLOCK.most + rounding)
-    is_elsewhere = found.device not in (
-        symptom.suspect.device,
-        "cpu" if symptom.suspect.device == "host" else "",
+    is_on_host = found.device == "cpu" or found.kind is kinds.PRIVATE_POOL  # as the graph of a pool is
+    is_elsewhere = found.device != symptom.suspect.device and not (
+        is_on_host and symptom.suspect.device == "host"
     )
     share = _SHARES.get(kind, {}).get(found.kind)
     return (

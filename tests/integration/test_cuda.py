@@ -255,7 +255,8 @@ def test_a_limit_names_the_lines_at_a_peak_however_late_it_comes():
         ("small[:] = [torch", 1000),
     ]
     native = next(series for series in result.series if series.name == "native")
-    assert native.steps[-1] == 64 and len(native.steps) > 20  # tracing the peak does not hide the heap
+    # Tracing the peak does not hide the heap.
+    assert native.steps[-1] == 64 and max(b - a for a, b in itertools.pairwise(native.steps)) <= 16
 
 
 def test_watching_leaves_the_peak_counters_and_a_finding_saves_a_snapshot(tmp_path):

@@ -151,7 +151,7 @@ def test_no_name_changes_a_verdict(tmp_path, kept, expected, file, names):
     assert verdict(tmp_path, file, names[:4], kept, "nothing") == expected
 
 
-@pytest.mark.parametrize(("accepted", "other"), itertools.product(["tensor", "bytes"], repeat=2))
+@pytest.mark.parametrize(("accepted", "other"), list(itertools.product(["tensor", "bytes"], repeat=2)))
 def test_accepting_one_line_hides_no_other(tmp_path, accepted, other):
     assert verdict(tmp_path, "train", NAMES[:4], accepted, other, ignore=["train.py:5"])[0] == "fail"
     assert verdict(tmp_path, "train", NAMES[:4], accepted, "nothing", ignore=["train.py:5"])[0] == "pass"

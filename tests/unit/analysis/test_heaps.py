@@ -55,6 +55,11 @@ def test_the_count_convicts_no_rate_that_is_allowed(options):
     assert ended(not_plain=lambda step: step, **options).verdict == "pass"
 
 
+@pytest.mark.parametrize(("rate", "verdict"), [(1400, "pass"), (14000, "fail")])
+def test_a_stage_that_was_freed_counts_once_it_is_more_than_a_queue_of_a_library(rate, verdict):
+    assert ended(40, native=lambda step: rate * step * (step < 25)).verdict == verdict
+
+
 # The native heap of a script that adds its loss to a total. A diagnosis took the rest of its 44 steps.
 SAMPLES = {0: 0, 1: 4688, 2: 10848, 3: 16000, 4: 23456, 5: 28576, 6: 34224, 8: 45568, 9: 50176, 10: 55856}
 SAMPLES |= {12: 67152, 14: 78512, 16: 92240, 17: 96800, 20: 113184, 22: 124688}
