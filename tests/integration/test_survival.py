@@ -155,3 +155,22 @@ def test_no_name_changes_a_verdict(tmp_path, kept, expected, file, names):
 def test_accepting_one_line_hides_no_other(tmp_path, accepted, other):
     assert verdict(tmp_path, "train", NAMES[:4], accepted, other, ignore=["train.py:5"])[0] == "fail"
     assert verdict(tmp_path, "train", NAMES[:4], accepted, "nothing", ignore=["train.py:5"])[0] == "pass"
+
+
+OUTRUN = """
+import os, torch
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+model = torch.nn.Linear(4, 4).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(400):
+    model(torch.ones(4, device="cuda")).sum().backward()
+    optimizer.step()
+    if not step:  # from now on, autograd's thread is done before this one begins to wait for it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        os.nice(10)
+"""
+
+
+@pytest.mark.cuda
+def test_backward_passes_that_outrun_their_caller_are_no_leak(tmp_path):
+    assert notes_of_pass(measured("watch", write(tmp_path / "train.py", OUTRUN)).result)

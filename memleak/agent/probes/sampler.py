@@ -6,7 +6,7 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 
-from memleak.agent.probes import registry
+from memleak.agent.probes import autograd_queue, registry
 from memleak.agent.probes.base import TensorProbe
 from memleak.agent.probes.collector import Collector
 from memleak.agent.probes.host import HostProbe
@@ -200,6 +200,8 @@ class Sampler:
 
     def _read_heaps(self, into: "array[int]") -> None:
         """Read them into an array, since one stray object for each reading would add up."""
+        if len(self.usage) > 1:
+            autograd_queue.drain()
         self.collect()
         for index, read in enumerate(self.host.heaps.values()):
             into[index] = read()
