@@ -10,6 +10,7 @@ from typing import Any
 from memleak.analysis.cases import Case
 from memleak.analysis.growth import Found, Suspect, describe_rate
 from memleak.analysis.pipeline import Cases, cases_so_far, final_cases, sort_out
+from memleak.analysis.symptoms import cause_of
 from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_ADAPTIVE_STEPS, MIN_STEPS, Trend
 from memleak.capture import kinds
 from memleak.capture.file import Recording
@@ -18,7 +19,7 @@ from memleak.capture.records import Plan, Status, Stop
 CHECK_SECONDS = 0.1  # between two checks of the time and the headroom, where memleak takes the steps
 LOOK_AHEAD = 3  # times the last such interval, for which a check makes sure of the headroom
 _FIRST_REVIEW = 4
-_CALM_LEAP = 8  # times the steps so far, by which a script is reviewed again even if no counter moves
+_CALM_LEAP = 8  # times the steps so far, by which a run is reviewed again even if no counter moves
 _HEAP_WARM_UP = 16  # steps in which any heap grows
 _RECOGNISED_SHARE = 0.75  # of the patience. Growth is recognised some time after it began
 # Further diagnoses of a script wait while those so far have taken more than this share of its time.
@@ -87,10 +88,10 @@ class Reviewer:
         plan, progress = recording.plan, recording.status.progress
         if self._found.suspects or self._found.resized or self._traced or plan.pass_seconds:
             return self._next_review
-        if plan.role.runs_by_itself:
-            return max(self._next_review, _CALM_LEAP * self._reviewed_at)
         is_free = plan.rank is None and not progress.may_end  # ranks check in together
-        return max(self._next_review, MIN_ADAPTIVE_STEPS * is_free)
+        ends_unasked = plan.role.runs_by_itself or (is_free and plan.settings.steps is not None)
+        leap = _CALM_LEAP * self._reviewed_at * ends_unasked
+        return max(self._next_review, leap, MIN_ADAPTIVE_STEPS * (is_free and not plan.role.runs_by_itself))
 
     def _instruction(
         self, recording: Recording, wait: int | None, due: list[Suspect], stop: Stop | None = None
@@ -104,10 +105,8 @@ class Reviewer:
         return Instruction(wait, *reviews, stop, traced, followed, due, early_review=self._next_review)
 
     def _take_up(self, cases: Cases) -> None:
-        open_ = [
-            *cases.standing,
-            *(case for case in cases.excused if not (case.is_tolerated or case.suspect.is_afresh)),
-        ]
+        excused = (case for case in cases.excused if not (case.is_tolerated or case.suspect.is_afresh))
+        open_ = [*cases.standing, *(case for case in excused if not cause_of(case, cases.standing, ()))]
         self._found, self.suspects = cases.found, [case.suspect for case in open_]
 
     def _review(self, recording: Recording) -> None:
