@@ -10,12 +10,12 @@ from memleak.capture.file import Capture
 class Repeats:
     """Counts such steps, for the session to take up later. Any more Python would run with cold caches."""
 
-    __slots__ = ("_beat", "_count", "_deadline", "_most", "_repeat", "_stamp", "_step")
+    __slots__ = ("_beat", "_deadline", "_most", "_repeat", "_stamp", "_step", "count")
 
     def __init__(self, capture: Capture) -> None:
         self._beat, self._deadline = capture.beat, 0.0
         self._repeat: Callable[[int], bool] = bool
-        self._count = self._most = self._stamp = self._step = 0
+        self.count = self._most = self._stamp = self._step = 0
 
     def allow(self, usage: TensorUsage, step: int, due: int, deadline: float) -> None:
         """Take the steps after `step` and before `due`, until a monotonic time."""
@@ -29,14 +29,14 @@ class Repeats:
         self._most = due - step - 1
 
     def take(self) -> bool:
-        count = self._count
+        count = self.count
         if count < self._most and time.monotonic() < self._deadline and self._repeat(self._stamp + count):
-            self._count = count + 1
+            self.count = count + 1
             self._beat(self._step + count + 1)
             return True
         return False
 
     def end(self) -> int:
         """Allow no more, and return how many were taken."""
-        count, self._count, self._most = self._count, 0, 0
+        count, self.count, self._most = self.count, 0, 0
         return count

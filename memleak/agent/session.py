@@ -51,6 +51,7 @@ class Session(contextlib.ExitStack):
             cleanup.enter_context(registry.cpu_probe().listening())
             self.sampler = Sampler(capture, device, SaveWatcher(folder).read if folder else None)
             cleanup.callback(self.sampler.collector.close)
+            cleanup.enter_context(self.sampler.holes)
             cleanup.callback(self.sampler.follow_origins, [])
             self._explaining = Explaining(capture)
             cleanup.callback(self._explaining.close)
@@ -68,7 +69,7 @@ class Session(contextlib.ExitStack):
         self._slow_work: set[str] = set()
         self.is_closed = False
         self.callback(setattr, self, "is_closed", True)
-        self._checked, self._repeats = math.inf, Repeats(capture)
+        self._checked, self.repeats = math.inf, Repeats(capture)
         self._update_facts()
         capture.publish()
         capture.beat(self.sampler.step)
@@ -136,7 +137,7 @@ class Session(contextlib.ExitStack):
 
     def step_done(self) -> bool:
         """Take the samples, and say whether to run another step."""
-        if self._repeats.take():
+        if self.repeats.take():
             return True
         self._catch_up()
         sampler, progress, diagnoser = self.sampler, self.status.progress, self._diagnoser
@@ -168,14 +169,14 @@ class Session(contextlib.ExitStack):
             check = step + self._next_check - self.status.progress.taken
             check = min(check, self._instruction.early_review) if self._has_news() else check
             due = min(check, sampler.schedule.latest, self._diagnoser.next_work(step) or check)
-            self._repeats.allow(usage, step, due, min(self._checked, sampler.schedule.affordable_at))
+            self.repeats.allow(usage, step, due, min(self._checked, sampler.schedule.affordable_at))
 
     def _has_news(self) -> bool:
         has_more_to_tell = self._peaks or self._explaining.is_on or self.sampler.recorded
         return bool(has_more_to_tell) or self.sampler.has_moved_since(self._instruction.reviewed_at)
 
     def _catch_up(self) -> None:
-        if count := self._repeats.end():
+        if count := self.repeats.end():
             self.sampler.add_repeats(count)
             self.status.progress.taken += count
 

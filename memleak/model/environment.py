@@ -1,19 +1,17 @@
 """The versions that a report was made with."""
 
 import platform
-import sys
-from importlib import metadata
 
 from memleak.model import __version__
+from memleak.system.native.compiler import BuildError
+from memleak.system.native.installation import installed_torch
 
 
 def torch_version() -> str:
     """Return torch's version without importing it."""
-    if "torch" in sys.modules:
-        return str(sys.modules["torch"].__version__)
     try:
-        return metadata.version("torch")
-    except metadata.PackageNotFoundError:
+        return installed_torch().version
+    except BuildError:
         return "not installed"
 
 

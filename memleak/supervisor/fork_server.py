@@ -9,12 +9,13 @@ import ctypes
 import faulthandler
 import os
 import pkgutil
+import select
 import shutil
 import signal
 import time
 import warnings
 from collections.abc import Iterator
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 
 import psutil
 
@@ -89,10 +90,10 @@ def _serve(connection: Connection, running: dict[int, int], exits: int) -> Task:
     It sends the tasks' indexes by process ID as they start, and (index, exit code, time) for each that ends.
     """
     while True:
-        ready = wait([connection, exits])
+        ready = select.select([connection.fileno(), exits], [], [])[0]
         if exits in ready:
             os.read(exits, 4096)
-        order = connection.recv() if connection in ready else None
+        order = connection.recv() if connection.fileno() in ready else None
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in running:

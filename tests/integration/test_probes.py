@@ -208,3 +208,15 @@ def test_doctor_notices_a_probe_that_sees_nothing(monkeypatch):
     monkeypatch.setattr(registry.cpu_probe(), "_take_reading", lambda reset_peak: base.Reading(0, 0, 0))
     result = next(doctor.examine_machine())
     assert not result.ok and "read as 0 B" in result.reason
+
+
+def test_the_holes_beside_many_small_tensors_are_filled_only_while_they_are_measured(tmp_path):
+    script = """
+        import torch, memleak
+        from memleak.agent.probes.heap import count_holes
+        data, during = [torch.zeros(1) for _ in range(60_000)], [0]
+        before = count_holes()
+        memleak.check(lambda: during.__setitem__(0, count_holes()), steps=32).raise_for_findings()
+        assert 2 * during[0] < min(before, count_holes()), (before, during, count_holes())
+    """
+    passes(tmp_path, script)

@@ -71,3 +71,15 @@ def test_a_data_set_of_tensors_is_summed_up_and_does_not_hide_the_holder(tmp_pat
     assert only_finding(result)["retainers"][0].startswith("kept (list")
     by_line = {site["line"]: site["bytes"] for site in result["breakdown"]["sites"] if site["bytes"]}
     assert by_line == {2: 8 * 49_901, 4: 400 * 100, 5: 8 * 100}
+
+
+def test_the_collector_is_as_the_script_set_it_once_torch_is_imported(tmp_path):
+    script = """
+        import gc, memleak
+        gc.set_threshold(900)
+        import torch._dynamo
+        print(gc.get_threshold()[0])
+        for _ in range(40):
+            memleak.step()
+    """
+    assert memleak("watch", write(tmp_path / "train.py", script)).out == "900\n"

@@ -30,6 +30,12 @@ def all_objects() -> list[Any]:
         gc.freeze()
 
 
+def _unfreeze_in_order() -> None:
+    """Keep old objects ahead of new ones. The other way round, every later collection is slower."""
+    gc.freeze()
+    gc.unfreeze()
+
+
 @functools.cache
 def reveal_frozen_objects() -> None:
     """Have the program's own searches of the heap see what memleak has frozen, as they would without it."""
@@ -69,9 +75,10 @@ class Collector:
 
         self.probes = probes
         self.collected: Counter[str] = Counter()  # by device
+        self._is_counting = False  # set-up has thousands of collections, and is not judged
         self._before: list[tuple[TensorProbe, int]] = []
-        self._may_freeze = not Collector._has_frozen and gc.get_freeze_count() <= _INTERPRETERS_OWN
-        if self._may_freeze:
+        self.is_outermost = not Collector._has_frozen and gc.get_freeze_count() <= _INTERPRETERS_OWN
+        if self.is_outermost:
             Collector._has_frozen = True
             reveal_frozen_objects()
             gc.freeze()
@@ -82,9 +89,9 @@ class Collector:
         if self._callback not in gc.callbacks:
             return
         gc.callbacks.remove(self._callback)
-        if self._may_freeze:
+        if self.is_outermost:
             Collector._has_frozen = Collector._has_refrozen = Collector._is_thawed = False
-            gc.unfreeze()
+            _unfreeze_in_order()
 
     @staticmethod
     def freeze_inherited() -> None:
@@ -121,7 +128,8 @@ class Collector:
         try:
             self.collect()
         finally:  # a signal handler that raises often must not have this long collection repeated
-            if self._may_freeze and len(unfrozen_objects()) > _WORTH_FREEZING:
+            self._is_counting = True
+            if self.is_outermost and len(unfrozen_objects()) > _WORTH_FREEZING:
                 gc.freeze()
 
     def _on_collection(self, phase: str, details: dict[str, Any]) -> None:
@@ -133,10 +141,12 @@ class Collector:
     def _note_collection(self, phase: str, details: dict[str, Any]) -> None:
         if details["generation"] == _OLDEST and not self._is_ours:
             # Code that calls gc.collect() itself has dealt with its cycles, so nothing is counted.
-            if self._may_freeze:
-                (gc.unfreeze if phase == "start" else gc.freeze)()
+            if self.is_outermost:
+                (_unfreeze_in_order if phase == "start" else gc.freeze)()
                 Collector._has_refrozen = True
                 Collector.freezes += phase == "stop"
+        elif not self._is_counting:
+            return
         elif phase == "start":
             self._before = [(probe, probe.freed_bytes()) for probe in self.probes]
         else:

@@ -20,6 +20,14 @@ class _Mallinfo(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split()]
 
 
+def count_holes() -> int:
+    """Return the number of free chunks in glibc's heap, which stays small under another allocator."""
+    if not (read := getattr(ctypes.PyDLL(None), "mallinfo2", None)):
+        return 0
+    read.restype = _Mallinfo
+    return int((info := read()).ordblks + info.smblks)
+
+
 def _glibc(library: ctypes.PyDLL) -> Callable[[], int]:
     library.mallinfo2.restype = _Mallinfo
 

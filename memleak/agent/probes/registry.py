@@ -13,6 +13,7 @@ from memleak.system.errors import UsageError
 from memleak.system.native.compiler import BuildError
 
 _probes: dict[str, TensorProbe] = {}
+_installed: list[HostTensorProbe] = []
 
 
 @functools.cache
@@ -20,12 +21,17 @@ def kinds() -> dict[str, Kind]:
     return {name: cast(Kind, import_module(f"memleak.agent.probes.{name}")) for name in DEVICE_KINDS}
 
 
-@functools.cache
-def cpu_probe() -> HostTensorProbe:
+def cpu_probe(*, may_have_tensors: bool = True) -> HostTensorProbe:
     """Return the CPU's probe. Its first use installs it, and has the GPUs followed from their start."""
+    if not _installed:
+        _installed.append(_install(may_have_tensors))
+    return _installed[0]
+
+
+def _install(may_have_tensors: bool) -> HostTensorProbe:
     try:
         probe: HostTensorProbe = CountingProbe()
-        for storage in existing_storages():
+        for storage in existing_storages() if may_have_tensors else ():
             probe.adopt(storage)
     except BuildError as error:
         from memleak.agent.probes.fallback import PythonProbe

@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 from memleak.agent.probes import autograd_queue, registry
 from memleak.agent.probes.base import TensorProbe
 from memleak.agent.probes.collector import Collector
+from memleak.agent.probes.holes import FilledHoles
 from memleak.agent.probes.host import HostProbe
 from memleak.agent.probes.not_plain import NotPlainCounter, count_not_plain
 from memleak.agent.probes.operators import FreshBytes, can_observe
 from memleak.agent.probes.schedule import Schedule
-from memleak.agent.probes.tensor_usage import TensorUsage
+from memleak.agent.probes.tensor_usage import SLOW_CAPACITY, TensorUsage
 from memleak.capture import kinds
 from memleak.capture.column import Column
 from memleak.capture.file import Capture
 
-_SLOW_CAPACITY = 1024
 _SEARCHES_PER_RUN = 24  # for devices that have come into use
 # Python 3.10 gives a function a cache on its 1,024th call, so any of our own work may take heap.
 _HAS_LATE_CODE_CACHES = sys.version_info < (3, 11)
@@ -35,7 +35,7 @@ class Sampler:
         self.host = HostProbe()
         self.recorded: dict[str, float] = {}
         self.usage: dict[str, TensorUsage] = {}
-        self.collector = Collector([])
+        self.collector, self.holes = Collector([]), FilledHoles()
         self._fresh: FreshBytes | None = None
         self._carried: dict[str, Column] = {}  # by device
         self._own_heaps, self._last_heaps, self._heaps_before, self._heaps_after = (
@@ -133,6 +133,8 @@ class Sampler:
             readings = self._sample_counters()
         else:  # the heaps come last, so that the new series are no part of their growth
             self.collector.freeze_survivors()
+            if self.collector.is_outermost:  # or the other would see its heap grow
+                self.holes.fill()
             start, readings = time.monotonic(), self._sample_counters()
             self._heap_columns()
             self._capture.publish()
@@ -148,17 +150,18 @@ class Sampler:
 
     def _heap_columns(self) -> list[Column]:
         names = (kinds.NOT_PLAIN.name, *self.host.heaps)
-        return [self._capture.column(name, "host", _SLOW_CAPACITY) for name in names]
+        return [self._capture.column(name, "host", SLOW_CAPACITY) for name in names]
 
     def _sample_counters(self) -> dict[tuple[str, str], int]:
         readings = {(name, "host"): value for name, value in self.host.read().items()}
         for device, usage in self.usage.items():
+            usage.sample_peak(self.step)
             readings[kinds.COLLECTED.name, device] = self.collector.collected[device]
             readings |= {(name, device): value for name, value in usage.other_counters().items()}
         if self._read_saves:
             readings |= {(kinds.CHECKPOINT.name, family): size for family, size in self._read_saves().items()}
         for (name, device), value in readings.items():
-            self._capture.column(name, device, _SLOW_CAPACITY).add(self.step, value)
+            self._capture.column(name, device, SLOW_CAPACITY).add(self.step, value)
         self._slow_series = len(readings)
         return readings
 

@@ -5,7 +5,7 @@ from memleak.capture import kinds
 from memleak.capture.column import Column
 from memleak.capture.file import UNSET, Capture
 
-_CAPACITY = 4096
+_CAPACITY, SLOW_CAPACITY = 4096, 1024
 _PEAK, _STEP_PEAK, _SETUP_PEAK, _RESIDENT = range(4)  # in the order of PEAK_METRICS
 
 
@@ -24,6 +24,7 @@ class TensorUsage:
         self._sizes, self._counts, self._generations, self._turnover = map(
             self._column, (kinds.TENSOR, kinds.BLOCKS, kinds.GENERATIONS, kinds.TURNOVER)
         )
+        self._peaks = capture.column(kinds.PEAK.name, probe.device, SLOW_CAPACITY)
         self.gauges = capture.gauges(probe.device)
         self.live = self.blocks = self._most_needed = 0
         self.restart()
@@ -121,4 +122,8 @@ class TensorUsage:
             counters["stranded"] = max(0, usable - self._most_needed)
         if self._first_stamp is not None:
             counters[kinds.OLDEST.name] = self.probe.oldest_since(self._first_stamp)
-        return counters | ({} if self.peak == UNSET else {kinds.PEAK.name: self.peak})
+        return counters
+
+    def sample_peak(self, step: int) -> None:
+        if self.peak != UNSET:
+            self._peaks.add(step, self.peak)

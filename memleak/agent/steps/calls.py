@@ -20,6 +20,7 @@ from memleak.system.native.compiler import BuildError
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 # An optimizer passes through one of these before its first step, even if it was unpickled.
 _INTRODUCTIONS = (Optimizer.add_param_group, Optimizer.zero_grad, Optimizer.__setstate__)
+_ShortWay = Callable[[Any], bool]  # says whether it has dealt with a return, in place of the listener
 
 
 @functools.cache
@@ -34,11 +35,15 @@ def _library() -> Any:
     return library
 
 
-def _telling(listener: Callable[[Any], None]) -> Callable[..., None]:
+def _telling(listener: Callable[[Any], None], short_way: _ShortWay | None) -> Callable[..., None]:
     is_compiling, is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing
     tracing_context = torch._guards.TracingContext.try_get
 
+    short_way = short_way if _library() else None  # or torch.compile would see it
+
     def tell(result: object, owner: object, *arguments: object) -> None:
+        if short_way and short_way(owner):
+            return
         if not (is_compiling() or is_jit_tracing() or tracing_context()):  # or it is being made a graph
             in_flight.append((result, arguments))
             try:
@@ -59,8 +64,14 @@ class Calls(contextlib.ExitStack):
             _library().memleak_observe_calls(function, id(tell), is_outermost_only)
             self.callback(_library().memleak_observe_calls, function, None, False)
 
-    def of_modules(self, listener: Callable[[Module], None], *, is_outermost_only: bool) -> None:
-        tell, original, depth = _telling(listener), Module.__call__, 0
+    def of_modules(
+        self,
+        listener: Callable[[Module], None],
+        short_way: _ShortWay | None = None,
+        *,
+        is_outermost_only: bool,
+    ) -> None:
+        tell, original, depth = _telling(listener, short_way), Module.__call__, 0
         if _library():
             self._observe(Module._wrapped_call_impl, tell, is_outermost_only=is_outermost_only)
             return
@@ -81,8 +92,8 @@ class Calls(contextlib.ExitStack):
         Module.__call__ = call  # type: ignore[method-assign]
         self.callback(setattr, Module, "__call__", original)
 
-    def of_optimizers(self, listener: Callable[[Optimizer], None]) -> None:
-        tell, known = _telling(listener), set[int]()
+    def of_optimizers(self, listener: Callable[[Optimizer], None], short_way: _ShortWay) -> None:
+        tell, known = _telling(listener, short_way), set[int]()
         if not _library():  # the hook is only switched off, since torch may be in its loop over the hooks
             self.callback(known.add, 0)
             register_optimizer_step_post_hook(lambda optimizer, *_: None if known else tell(None, optimizer))

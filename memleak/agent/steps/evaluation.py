@@ -27,14 +27,14 @@ class Evaluations:
         self._longest: dict[Stack, int] = {}
         self._session: Session | None = None
 
-    def after_step(self, calls: int) -> None:
-        """So many forward calls came before this step."""
+    def after_step(self, calls: int, unseen_steps: int) -> None:
+        """So many forward calls came before this step, and so many steps took the short way."""
         if self._stack is not None:
             self._longest[self._stack], self._stack = max(calls, self._longest.get(self._stack, 0)), None
             self.discard()
-        self._steps += 1
-        if self._steps % _FEWEST_CALLS == 1:
-            self._training = stack_of(sys._getframe())[::-1]
+        self._steps += 1 + unseen_steps
+        if not self._training or self._steps >= _FEWEST_CALLS:
+            self._training, self._steps = stack_of(sys._getframe())[::-1], 0
 
     def after_call(self, label: str, calls: int) -> None:
         """It is told only of the calls beyond those that a step usually makes."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from memleak.agent.steps.calls import Calls, optimizer_classes
+from memleak.agent.steps.counts import CallCounts
 from memleak.agent.steps.kinds import Priority, StepKind
 
 _OPTIMIZER_STEPS = StepKind(Priority.OPTIMIZER, "optimizer steps")
@@ -36,9 +37,9 @@ class ClassCalls(Calls):
 class StepFinder(Calls):
     """Reports optimizer steps, at most one per forward pass, and the forward passes of the leading module."""
 
-    def __init__(self, on_step: Callable[[StepKind], None]) -> None:
+    def __init__(self, on_step: Callable[[StepKind], None], calls: CallCounts) -> None:
         super().__init__()
-        self._on_step = on_step
+        self._on_step, self._calls = on_step, calls
         self._has_forward = self._has_had_forward = False
         self._nodes = _next_node()
         self._optimizer: weakref.ref[Any] | None = None  # that of the last step
@@ -47,8 +48,26 @@ class StepFinder(Calls):
         self._leader_calls = 0
         self._rivals: Counter[int] = Counter()
         self._seen: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self.of_modules(self._after_forward, is_outermost_only=True)
-        self.of_optimizers(self._after_optimizer)
+        self.of_modules(self._after_forward, self._take_usual_forward, is_outermost_only=True)
+        self.of_optimizers(self._after_optimizer, self._take_usual_step)
+
+    def _take_usual_forward(self, module: torch.nn.Module) -> bool:
+        calls, leader = self._calls, self._leader
+        if calls.now >= calls.repeated or self._rivals or not leader or leader() is not module:
+            return False
+        calls.now, self._leader_calls, self._has_forward = calls.now + 1, self._leader_calls + 1, True
+        return True
+
+    def _take_usual_step(self, optimizer: torch.optim.Optimizer) -> bool:
+        calls, last = self._calls, self._optimizer
+        if calls.now != calls.repeated or not (self._has_forward and last and last() is optimizer):
+            return False
+        if calls.lock.locked():
+            return False
+        with calls.lock:
+            if is_taken := calls.repeat():
+                calls.now, self._has_forward, self._nodes = 0, False, _next_node()
+        return is_taken
 
     def _after_forward(self, module: torch.nn.Module) -> None:
         if _graph_task() == _NO_TASK:  # where it is recomputation

@@ -15,6 +15,7 @@ from memleak.agent.failures import failure_of
 from memleak.agent.steps import step_on
 from memleak.agent.steps.children import follow_children, inherited
 from memleak.agent.steps.evaluation import Evaluations
+from memleak.agent.steps.imports import delay_collections
 from memleak.agent.steps.script import Script, end_with, locate
 from memleak.agent.steps.watcher import StopScript, Watcher
 from memleak.agent.supervised import open_capture, refuse
@@ -78,9 +79,18 @@ def _watch(capture: Capture, folder: Folder, script: Script, tree: ast.Module) -
     except Exception as fault:
         watcher.give_up(fault)
     # No sooner, so that the script can set its environment before torch reads it.
-    start = watcher.guarded()(lambda _: watcher.is_attached or watcher.fault or watcher.start())
-    wrapt.register_post_import_hook(start, "torch")
+    start = functools.partial(_start, watcher, "torch" in sys.modules)
+    wrapt.register_post_import_hook(watcher.guarded()(start), "torch")
+    delay_collections()
     return watcher
+
+
+def _start(watcher: Watcher, had_torch: bool, _: object) -> None:
+    if not (watcher.is_attached or watcher.fault):
+        from memleak.agent.probes import registry
+
+        registry.cpu_probe(may_have_tensors=had_torch)  # which spares a search of all objects
+        watcher.start()
 
 
 def _open_session(capture: Capture) -> "Session":

@@ -1,13 +1,12 @@
 """Turns the calls that mark a program's steps into those of a session. Only `attach` imports torch."""
 
 import contextlib
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from memleak import workload as workload_hooks
 from memleak.agent.steps import step_on
+from memleak.agent.steps.counts import CallCounts
 from memleak.agent.steps.evaluation import Evaluations
 from memleak.agent.steps.kinds import Priority, StepKind
 from memleak.capture.file import Capture, Unanswered
@@ -39,10 +38,9 @@ class Watcher:
         self._open_session, self._chosen, self._class_name = opener, chosen, class_name
         self._kind: StepKind | None = None
         self._hooks: Calls | None = None
-        self._lock = threading.Lock()
+        self._calls = CallCounts()
+        self._lock = self._calls.lock
         self._is_stopped = False
-        # Forward calls since the last optimizer step, before that, and in a step of training.
-        self._calls, self._last_calls, self._usual_calls = 0, sys.maxsize, 1
         self._wants_steps = True
         step_on.on_return[:] = [self._count_chosen]
         by_hand = StepKind(Priority.BY_HAND, "calls of memleak.step()")
@@ -62,7 +60,7 @@ class Watcher:
             if self._class_name:
                 self._hooks = ClassCalls(self._class_name, self._count_chosen)
             elif not self._chosen:
-                self._hooks = StepFinder(self.count)
+                self._hooks = StepFinder(self.count, self._calls)
 
     def start(self) -> "Session":
         """Begin to measure, so that what comes before the first step counts as set-up."""
@@ -111,8 +109,8 @@ class Watcher:
         if is_outranked:
             if kind.priority is not _FORWARD or self._kind.priority is not _OPTIMIZER:  # type: ignore[union-attr]
                 return
-            self._calls += 1
-            if self._calls <= self._usual_calls:
+            self._calls.now += 1
+            if self._calls.now <= self._calls.usual:
                 return
         if self.fault or self._is_stopped or self._lock.locked():
             return
@@ -139,14 +137,14 @@ class Watcher:
         if is_outranked:
             session.call_done()
             if self.evaluations:
-                self.evaluations.after_call(kind.label, self._calls)
+                self.evaluations.after_call(kind.label, self._calls.now)
             return False
         if kind.priority is _OPTIMIZER:
-            calls, self._calls = self._calls, 0
-            if self._kind is kind:  # the calls before the first were steps themselves
-                self._usual_calls, self._last_calls = min(calls, self._last_calls), calls
             if self.evaluations:
-                self.evaluations.after_step(calls)
+                self.evaluations.after_step(self._calls.now, session.repeats.count)
+            if self._kind is kind:  # the calls before the first were steps themselves
+                self._calls.end_step()
+                self._calls.repeat = session.repeats.take
         if kind is not self._kind and kind != self._kind:
             self._change_kind(session, kind)
         self._wants_steps = self._wants_steps and session.step_done()
