@@ -124,7 +124,7 @@ class Case:
             return f"{subject} has stopped growing. {self.describe_bound()}"
         if self.holders.buffer and not self.runs_out_within(self._steps_to_fill_buffer):
             return f"{subject} grows by {self.rate}{place}. {self.describe_buffer()}"
-        if self._is_cached_by_shape:
+        if self.evidence.has_compared and self.may_be_cached_by_shape:
             cause = (
                 "No Python name holds it, and torch's libraries keep a kernel or buffer for each new shape"
             )
@@ -159,13 +159,11 @@ class Case:
         return self.status.stop in (Stop.DANGER, Stop.GROWTH) or bool(failure and failure.is_out_of_memory)
 
     @property
-    def _is_cached_by_shape(self) -> bool:
-        suspect, is_young = (
-            self.suspect,
-            self.steps < LONG_PATIENCE and self.per_step * self.steps < _KERNEL_BYTES,
-        )
-        is_nameless = suspect.key in self.status.diagnoses.evidence and not self.holders.is_named
-        peaks = self.recording.series_of(PEAK) if suspect.kind is NATIVE and is_young and is_nameless else []
+    def may_be_cached_by_shape(self) -> bool:
+        """Whether the native heap grows early on, under no known name, while the steps get larger."""
+        is_young = self.steps < LONG_PATIENCE and self.per_step * self.steps < _KERNEL_BYTES
+        is_candidate = self.suspect.kind is NATIVE and is_young and not self.holders.is_named
+        peaks = self.recording.series_of(PEAK) if is_candidate else []
         return any(assess(peak.steps, peak.values, Run.WAS_CUT).state == "growing" for peak in peaks)
 
     @property

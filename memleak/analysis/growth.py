@@ -14,7 +14,7 @@ from memleak.model.results import COUNTED_RESOURCES, Series
 from memleak.model.units import format_exact_bytes
 
 SLOWING_PATIENCE = 8192
-_LONGEST_TRACED_PERIOD = 64
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 16, 64  # steps of tracing
 # torch keeps about 1 KiB for each NCCL collective until its watchdog wakes, ten times a second.
 _NCCL_BACKLOG_BYTES = 256 * KIB
 _FUNCTION_BYTES = 160  # the least that an object takes which is not plain data
@@ -61,7 +61,8 @@ class Suspect:
     def is_seldom(self) -> bool:
         """Whether a heap rises at intervals that are longer than a window of tracing."""
         is_notable = self.is_growing or self.trend.per_step >= kinds.PLAIN_RATE
-        return self.kind.is_heap and is_notable and (self.trend.period or 0) > _LONGEST_TRACED_PERIOD
+        is_uneven = not self.is_growing and self.trend.gap > _SHORTEST_WINDOW
+        return self.kind.is_heap and is_notable and (is_uneven or (self.trend.period or 0) > _LONGEST_WINDOW)
 
     @property
     def patience(self) -> int:

@@ -101,8 +101,9 @@ def _doubts_about(case: Case) -> list[str]:
     if case.steps_until_bound is not None:
         steps = 2 * max(case.steps_to_fill, case.steps)
         return [f"{subject} is still growing. {case.describe_bound()}", _how_to_run(steps, recording)]
-    if case.is_unexamined:
-        doubt = f"{subject} grows by {case.rate}, too late to tell a leak from a log."
+    if case.is_unexamined or (not case.evidence.has_compared and case.may_be_cached_by_shape):
+        other = "a log" if case.is_unexamined else "a cache"
+        doubt = f"{subject} grows by {case.rate}, too late to tell a leak from {other}."
         return [doubt, _how_to_run(2 * case.steps, recording)]
     if case.is_scoped and recording.status.stop in (Stop.STEPS, Stop.INTERRUPTED):
         return [f"{subject} is growing in {case.holders.retainers[0]}, which goes when that call returns."]

@@ -6,7 +6,7 @@ from memleak.analysis.cases import whereabouts
 from memleak.capture.file import Recording
 from memleak.capture.records import Pile, Stop
 from memleak.model.results import Finding
-from memleak.model.site import Site
+from memleak.model.site import share_a_line
 from memleak.model.units import format_bytes, format_exact_bytes
 
 _NOTABLE_SHARE = 0.1  # of the peak
@@ -19,7 +19,7 @@ def judge_piles(recording: Recording, known: Sequence[Finding]) -> tuple[list[Fi
     findings, notes = list[Finding](), list[str]()
     for pile in status.diagnoses.piles:
         lines = pile.evidence.lines
-        if not lines.sites or any(_share_a_line(one.sites, lines.sites) for one in (*known, *findings)):
+        if not lines.sites or any(share_a_line(one.sites, lines.sites) for one in (*known, *findings)):
             continue
         per_step, unit = pile.size // max(1, pile.calls), "call" if pile.place else "step"
         extent = f"{format_exact_bytes(per_step)} per {unit}"
@@ -38,10 +38,6 @@ def judge_piles(recording: Recording, known: Sequence[Finding]) -> tuple[list[Fi
             gathers = f"gathers {extent}{whereabouts(pile.evidence)}: {total}"
             notes.append(f"The peak is set by {pile.place}, which {gathers}. A larger data set takes more.")
     return findings, notes
-
-
-def _share_a_line(some: Sequence[Site], others: Sequence[Site]) -> bool:
-    return bool({(site.file, site.line) for site in some} & {(site.file, site.line) for site in others})
 
 
 def _finding(pile: Pile, per_step: int, message: str) -> Finding:

@@ -14,7 +14,7 @@ from memleak.analysis.symptoms import cause_of
 from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_ADAPTIVE_STEPS, MIN_STEPS, Trend
 from memleak.capture import kinds
 from memleak.capture.file import Recording
-from memleak.capture.records import Plan, Status, Stop
+from memleak.capture.records import Evidence, Plan, Status, Stop
 
 CHECK_SECONDS = 0.1  # between two checks of the time and the headroom, where memleak takes the steps
 LOOK_AHEAD = 3  # times the last such interval, for which a check makes sure of the headroom
@@ -152,13 +152,12 @@ class Reviewer:
         last, is_tensor = status.diagnoses.examined_at.get(suspect.key, 0), suspect.kind is kinds.TENSOR
         if suspect.trend.ended_at:
             return False
+        known = status.diagnoses.evidence.get(suspect.key, Evidence())
         if suspect.is_seldom and (status.progress.may_end or suspect.is_growing):
-            is_named = (
-                suspect.key in status.diagnoses.evidence
-                and status.diagnoses.evidence[suspect.key].holders.is_named
-            )
             has_time = not last or has_time_to_diagnose(status)
-            return not is_named and has_time and self._reviewed_at - last > suspect.trend.gap
+            return not known.holders.is_named and has_time and self._reviewed_at - last > suspect.trend.gap
+        if suspect.kind.is_heap and not (known.has_compared or known.failure):
+            last = 0  # its names were only weighed
         if since is None or not (suspect.is_growing or suspect.device in self._traced):
             return False
         if is_tensor:

@@ -130,6 +130,7 @@ class Evidence:
 
     lines: Lines = field(default_factory=Lines)
     holders: Holders = field(default_factory=Holders)
+    has_compared: bool = False  # what each name holds, before and after some of the growth
     kept_at: Site | None = None  # the line that stores a tensor with a graph
     resource: Resource | None = None  # where the diagnosis knows better than the series
     failure: str | None = None

@@ -1,5 +1,6 @@
 """A line of the user's code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -13,3 +14,7 @@ class Site:
     function: str = ""
     source: str = ""
     via: str = ""  # the library frame below it that made the allocation, if any
+
+
+def share_a_line(some: Sequence[Site], others: Sequence[Site]) -> bool:
+    return bool({(site.file, site.line) for site in some} & {(site.file, site.line) for site in others})

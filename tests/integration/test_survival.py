@@ -33,7 +33,7 @@ def test_sizes_that_rise_with_the_input_pass(device):
 
 
 @slow
-@pytest.mark.parametrize("function", ["sweep", "sorted_arrays"])
+@pytest.mark.parametrize("function", ["sweep", "sweep_of_layers", "sorted_arrays"])
 def test_so_do_a_sweep_and_arrays_on_the_heap(function):
     assert "made afresh" in notes_of_pass(watch(function))
 
@@ -45,6 +45,11 @@ def test_so_do_a_sweep_and_arrays_on_the_heap(function):
 def test_a_longer_copy_in_their_place_fails(function, rate, source):
     finding = only_finding(watch(function, "leak"))
     assert finding["per_step"] == pytest.approx(rate, rel=0.05) and source in sources_of(finding)
+
+
+@slow
+def test_a_sweep_does_not_excuse_what_a_name_keeps_from_each_trial():
+    assert watch("sweep_of_layers", "leak")["verdict"] in ("fail", "inconclusive")
 
 
 @slow

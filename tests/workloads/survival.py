@@ -50,6 +50,19 @@ def sweep():
             adam.step()
 
 
+def sweep_of_layers():
+    """MKL takes a buffer for some of the new shapes, at uneven intervals."""
+    scores = []
+    for width in range(32, 321, 32):
+        trial = nn.Sequential(nn.Embedding(100, width), nn.Linear(width, 100))
+        adam = torch.optim.AdamW(trial.parameters())
+        for _ in range(60):
+            trial(torch.randint(100, (8, 16))).sum().backward()
+            adam.step()
+        if LEAKS:
+            scores.append(bytearray(64_000 * (1 + width % 5)))
+
+
 def uneven_epochs():
     seen = torch.zeros(0, device=device)
     for _ in range(7):

@@ -21,8 +21,9 @@ from memleak.agent.probes.tensor_usage import TensorUsage
 from memleak.analysis.growth import Suspect
 from memleak.analysis.review import seconds_allowed
 from memleak.capture.kinds import NATIVE, Method
-from memleak.capture.records import Evidence, Plan, Status
+from memleak.capture.records import Evidence, Lines, Plan, Status
 from memleak.model.places import Places
+from memleak.model.site import share_a_line
 from memleak.system.garbage import collector_paused
 from memleak.system.stacks import raise_if_from_signal_handler
 
@@ -204,7 +205,7 @@ class Diagnoser:
 
 def _merged(earlier: Evidence | None, later: Evidence) -> Evidence:
     """A workload that has ended has let go of its names, and perhaps of the growth itself."""
-    if earlier is None or _are_of_other_lines(earlier, later):
+    if earlier is None or _are_of_other_lines(earlier.lines, later.lines):
         return later
     if earlier.lines.sites and not (later.lines.sites or later.lines.ignored_sites):
         return earlier
@@ -217,10 +218,10 @@ def _merged(earlier: Evidence | None, later: Evidence) -> Evidence:
             if has_outlived_calls
             else earlier.holders
         )
+    later.has_compared |= earlier.has_compared
     later.kept_at = later.kept_at or earlier.kept_at
     return later
 
 
-def _are_of_other_lines(earlier: Evidence, later: Evidence) -> bool:
-    before, now = ({(site.file, site.line) for site in one.lines.sites} for one in (earlier, later))
-    return bool(before and now) and before.isdisjoint(now)
+def _are_of_other_lines(earlier: Lines, later: Lines) -> bool:
+    return bool(earlier.sites and later.sites) and not share_a_line(earlier.sites, later.sites)

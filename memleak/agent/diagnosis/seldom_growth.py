@@ -29,7 +29,7 @@ class SeldomGrowth:
     ) -> Investigation:
         """`read` returns the heap's bytes."""
         yield from ()
-        evidence, rise = Evidence(), suspect.trend.per_step * (suspect.trend.period or 1)
+        evidence, rise = Evidence(), suspect.trend.per_step * (suspect.trend.period or suspect.trend.gap)
         if self._before is None or self._before[0] > step:
             self._before = (step, weigh(workload, into_libraries=False))
         elif (holding := add_growing_holders(evidence, self._before[1], workload, _RISE_SHARE * rise)).paths:
@@ -53,7 +53,7 @@ class SeldomGrowth:
         least: float,
         workload: object,
     ) -> Generator[None, bool, None]:
-        start, period = read(), suspect.trend.period or 1
+        start, period = read(), suspect.trend.period or int(suspect.trend.gap)
         try:
             count = int(_PERIODS * suspect.trend.gap)
             _, gained = yield from changes_by_line(

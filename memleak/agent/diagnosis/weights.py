@@ -146,7 +146,7 @@ def add_growing_holders(evidence: Evidence, before: Weights, workload: object, l
     holders = list(map(descend, growing))
     paths = list(map(writer.write_from_root, holders))
     evidence.holders.retainers = list(dict.fromkeys(path.text for path in paths))
-    evidence.holders.is_named = bool(paths)
+    evidence.holders.is_named, evidence.has_compared = bool(paths), True
     gainers = [root for root in children[id(None)] if gain(root) >= min(least, _LEAST_ARRAY)]
     is_afresh = all(_is_afresh(_key(root), gain(root), before, after) for root in gainers)
     evidence.holders.is_afresh = bool(paths) and is_afresh
