@@ -20,7 +20,7 @@ class _LineMeter:
         self._read = read
         self._line: Stack = ()
         self._last = 0
-        self._budget = seconds  # for the readings, since one step may run thousands of lines
+        self._budget = seconds  # of CPU time, for the readings: one step may run thousands of lines
 
     def resume(self) -> None:
         self._line = ()
@@ -40,10 +40,10 @@ class _LineMeter:
 
     def _settle(self) -> None:
         if self._budget > 0:
-            start, now = time.monotonic(), self._read()
+            start, now = time.thread_time(), self._read()
             if self._line:
                 self.changes[self._line] += now - self._last
-            self._last, self._budget = now, self._budget - (time.monotonic() - start)
+            self._last, self._budget = now, self._budget - (time.thread_time() - start)
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         if not is_user_file(frame.f_code.co_filename):
