@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from memleak.model.cards import MAX_CARDS, parse_card
-from memleak.model.results import RESOURCES
+from memleak.model.results import RESOURCES, TENSOR_METRICS
 from memleak.model.units import parse_share, parse_size
 from memleak.system.errors import UsageError, suggest
 from memleak.system.files import read_text
@@ -49,6 +50,7 @@ class Settings:
     max_waste_share: float = 0.10
     max_waste_bytes: float = 64 * 1024
     targets: list[str] = field(default_factory=list)
+    scripts: dict[str, list[str]] = field(default_factory=dict)  # by name: a file or -m, and the arguments
     baseline: str = "memleak-baseline.json"
     tolerance: dict[str, Tolerance] = field(default_factory=dict)  # by metric, or "default"
     gpu: str | None = None  # the card to emulate
@@ -59,6 +61,10 @@ class Settings:
     compare_emulated: bool = False
     breakdown: bool = False
     write_files: bool = False  # what an emulated run or one of `fit` does to files stands
+
+    @property
+    def has_peak_limit(self) -> bool:
+        return not self.limits.keys().isdisjoint(TENSOR_METRICS)
 
     def updated(self, **given: Any) -> "Settings":
         """Return a copy with the given values validated and applied. None leaves a setting as it is."""
@@ -140,12 +146,36 @@ def _rates(value: Any) -> dict[str, float]:
 
 def _tolerance(value: Any) -> Tolerance:
     """Read `10%`, `1MiB` or `10%,1MiB`. A part that is left out is zero."""
+    if found := re.fullmatch(r"\s*(\d+),(\d+)\s*%\s*", str(value)):
+        one, two = f"{found[1]}.{found[2]}%", f"{found[2]}%,{found[1]}B"
+        readings = (
+            f"For {one[:-1]} per cent write {one!r}, and for {found[2]} per cent and {found[1]} bytes {two!r}"
+        )
+        raise UsageError(f"{value!r} has two readings. {readings}.")
     parts = value.split(",") if isinstance(value, str) else [value]
     shares = [parse_share(part) for part in parts if "%" in str(part)]
     sizes = [parse_size(part) for part in parts if "%" not in str(part)]
     if len(shares) > 1 or len(sizes) > 1:
         raise UsageError(f"{value!r} is not a tolerance such as '5%', '4KiB' or '5%,4KiB'.")
     return Tolerance(relative=sum(shares), absolute=sum(sizes))
+
+
+def _command(value: Any) -> list[str]:
+    try:
+        words = shlex.split(_text(value))
+    except ValueError as error:
+        raise UsageError(f"{value!r} cannot be split into arguments: {str(error).lower()}.") from None
+    if words == ["-m"]:
+        raise UsageError("'-m' names no module.")
+    return words
+
+
+def _scripts(value: Any) -> dict[str, list[str]]:
+    scripts = _table(value, _command)
+    for name in scripts:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise UsageError(f"{name!r} is no name for a script. Use letters, digits, '-' and '_'.")
+    return scripts
 
 
 _switch = _only(lambda value: isinstance(value, bool), "neither true nor false")
@@ -159,6 +189,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("ignore", "targets"), lambda value: [_text(item) for item in _list(value)]),
     "max_waste_share": parse_share,
     "max_waste_bytes": parse_size,
+    "scripts": _scripts,
     "baseline": _text,
     "tolerance": lambda value: _table(value, _tolerance),
     "gpu": _gpu,
@@ -172,31 +203,41 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 
 def find_project(start: Path | None = None) -> Path | None:
-    """Return the nearest pyproject.toml at or above `start`, by default the working folder."""
+    """Return the nearest pyproject.toml with `[tool.memleak]` at or above `start`, or else the nearest."""
     folder = (start or Path.cwd()).resolve()
     candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
-    return next((path for path in candidates if path.is_file()), None)
+    nearest = None
+    for path in filter(Path.is_file, candidates):
+        if "memleak" in _tools_in(read_text(path), path):
+            return path
+        nearest = nearest or path
+    return nearest
 
 
-@functools.lru_cache(maxsize=1)  # every check asks again
-def _tools_in(text: str, path: Path) -> Any:
+def project_folder() -> Path:
+    return project.parent if (project := find_project()) else Path.cwd()
+
+
+@functools.lru_cache(maxsize=8)  # every check asks again
+def _tools_in(text: str, path: Path) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        return tomllib.loads(text).get("tool", {})
+        tools = tomllib.loads(text).get("tool")
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    return tools if isinstance(tools, dict) else {}
 
 
 def load_settings(start: Path | None = None) -> Settings:
-    """Return the defaults, with `[tool.memleak]` of the nearest pyproject.toml applied."""
+    """Return the defaults, with the nearest `[tool.memleak]` applied."""
     if (path := find_project(start)) is None:
         return Settings()
     tools = _tools_in(read_text(path), path)
     try:
-        table = _table(tools.get("memleak", {}) if isinstance(tools, dict) else {}, lambda value: value)
+        table = _table(tools.get("memleak", {}), lambda value: value)
         for key in table:
             if key.replace("-", "_") not in _PARSERS:
                 known = [name.replace("_", "-") for name in _PARSERS]
@@ -206,7 +247,9 @@ def load_settings(start: Path | None = None) -> Settings:
         raise UsageError(f"{path}, [tool.memleak]: {error}") from None
     if settings.device == "cpu" and EMULATED_CARD in os.environ:  # which a flag or `memleak emulate` chose
         settings = replace(settings, device="auto")
-    targets = [_from_project(target, path.parent) for target in settings.targets]
+    targets = [
+        _from_project(target, path.parent) for target in settings.targets if target not in settings.scripts
+    ]
     return replace(settings, targets=targets, baseline=str(path.parent / settings.baseline))
 
 

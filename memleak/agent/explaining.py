@@ -7,7 +7,7 @@ from memleak.agent.diagnosis.breakdown.explainer import Explainer, Unexplained
 from memleak.agent.diagnosis.breakdown.remains import remains_of
 from memleak.agent.probes import registry
 from memleak.capture.file import Capture
-from memleak.model.breakdown import Breakdown, Moment
+from memleak.model.breakdown import CATEGORY_METRICS, Breakdown, Level, Moment
 from memleak.model.results import PEAK_METRICS, Result
 from memleak.system.native.compiler import BuildError
 from memleak.system.stacks import raise_if_from_signal_handler
@@ -16,15 +16,20 @@ _NO_LINES = "This is what was left after the error. --breakdown gives the moment
 
 
 class Explaining:
-    """Keeps a journal if a breakdown was asked for, or if a peak has a limit that it may break."""
+    """Keeps a journal if a breakdown was asked for, or if a peak has a limit that it may break.
+
+    A result that is only saved gets its levels from the warm-up, so that the measured steps pay nothing.
+    """
 
     def __init__(self, capture: Capture) -> None:
         self._capture, self._settings = capture, capture.plan.settings
         self._explainer: Explainer | None = None
         self._breakdown: Breakdown | None = None
         self._note: str | None = None
-        is_wanted = self._settings.breakdown or self._settings.limits.keys() & set(PEAK_METRICS)
-        if is_wanted and capture.status.child is None:
+        self._levels, self._recomputes = list[Level](), False
+        self._is_whole = self._settings.breakdown or self._settings.has_peak_limit
+        is_brief = capture.plan.keeps_levels and self._settings.warmup > 1
+        if (self._is_whole or is_brief) and capture.status.child is None:
             try:
                 self._explainer = Explainer()
             except BuildError as error:
@@ -35,7 +40,7 @@ class Explaining:
         raise_if_from_signal_handler(error)
         self.close()
         cause = error if isinstance(error, BuildError | Unexplained) else f"memleak met {error!r}"
-        self._note = f"The peak has no breakdown: {cause}."
+        self._note = f"The peak has no breakdown: {cause}." if self._is_whole else None
 
     @property
     def is_on(self) -> bool:
@@ -49,11 +54,26 @@ class Explaining:
     def after_step(self, step: int) -> None:
         if self._explainer:
             try:
-                self._explainer.after_step(step)
+                # The first step of the warm-up is unlike the rest, since an optimizer has no state yet.
+                self._explainer.after_step(step if self._is_whole else step + self._settings.warmup - 1)
             except Exception as error:
                 self._give_up(error)
 
+    def end_warm_up(self, device: str) -> None:
+        if not self._is_whole:
+            self.finish(device)
+
+    def finish(self, device: str) -> None:
+        """Take the levels, and end the journal."""
+        try:
+            if self._explainer:
+                self._levels, self._recomputes = self._explainer.levels(device)
+        except Exception as error:
+            self._give_up(error)
+        self.close()
+
     def restart(self) -> None:
+        self._levels = []
         if self._explainer:
             self._explainer.restart()
 
@@ -68,7 +88,11 @@ class Explaining:
     def update(self, device: str, error: BaseException | None = None) -> None:
         """Explain the peak so far, or the out-of-memory `error` that has ended the workload."""
         try:
-            if self._explainer and (moment := "out-of-memory" if error else self._moment()):
+            if (
+                self._explainer
+                and self._is_whole
+                and (moment := "out-of-memory" if error else self._moment())
+            ):
                 self._breakdown = self._explainer.explain(device, moment)
             elif error and self._capture.status.child is None:
                 frames = reversed(list(traceback.walk_tb(error.__traceback__)))
@@ -81,4 +105,8 @@ class Explaining:
     def added_to(self, facts: Result) -> Result:
         if self._note and (self._breakdown or self._moment()):
             facts = replace(facts, notes=[*facts.notes, self._note])
+        if self._levels and self._capture.status.stop:  # or each check-in would carry them
+            own = {one.metric: one.bytes for one in self._levels if one.metric in CATEGORY_METRICS}
+            metrics = facts.metrics | own if self._is_whole else facts.metrics
+            facts = replace(facts, metrics=metrics, levels=self._levels, recomputes=self._recomputes)
         return replace(facts, breakdown=self._breakdown)

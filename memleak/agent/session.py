@@ -53,7 +53,9 @@ class Session(contextlib.ExitStack):
             cleanup.callback(self.sampler.collector.close)
             cleanup.enter_context(self.sampler.holes)
             cleanup.callback(self.sampler.follow_origins, [])
+            capture.pause(True)  # its first use on a machine builds a library
             self._explaining = Explaining(capture)
+            capture.pause(False)
             cleanup.callback(self._explaining.close)
             self._peaks = self._trace_peaks()
             cleanup.callback(self._close_peaks)
@@ -186,6 +188,8 @@ class Session(contextlib.ExitStack):
         diagnoser.after_step(step)
         if self._peaks:
             self._peaks.after_step(step)
+        if step == 0 and self._explaining.is_on:  # before the heaps are first read
+            self._explaining.end_warm_up(self._judged_device())
         if self._instruction.early_review <= step < self._instruction.next_review and self._has_news():
             self._instruction, self._next_check = dataclasses.replace(self._instruction, next_review=step), 0
         is_last = step in (self._instruction.next_review, self.plan.settings.steps)
@@ -251,11 +255,15 @@ class Session(contextlib.ExitStack):
             return self._reviewer.instruct(self.capture.recording())
         return Instruction.from_plain(self.capture.ask())
 
-    def _update_facts(self) -> None:
-        status, device = self.status, self._device
+    def _judged_device(self) -> str:
+        device = self._device
         if self.plan.settings.device == "auto" and (device == "cpu" or registry.probe_for(device).is_gpu):
-            device = self.sampler.busiest_device()
-        self._facts, status.doubts = facts_of(self.plan.name, self.sampler, device)
+            return self.sampler.busiest_device()
+        return device
+
+    def _update_facts(self) -> None:
+        status = self.status
+        self._facts, status.doubts = facts_of(self.plan.name, self.sampler, self._judged_device())
         if self.sampler.has_moved_since(0) or status.failure:  # or nothing will ask how long it lasts
             status.room.free, status.room.step = room_of(self.sampler), self.sampler.step
         self._show_facts()
@@ -284,7 +292,7 @@ class Session(contextlib.ExitStack):
         if self.retention and self._peaks:
             self.retention.note_stacks()
         self._close_peaks()
-        self._explaining.close()
+        self._explaining.finish(self._facts.device or "cpu")
         if self.plan.checkpoints:
             self._facts, doubts = with_saved_checkpoints(
                 self._facts, self.plan.checkpoints, self.plan.settings

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
-from memleak.model.results import BUILT_IN_METRICS, PEAK_METRICS, Finding, Resource, Result, decide
+from memleak.model.results import BUILT_IN_METRICS, TENSOR_METRICS, Finding, Resource, Result, decide
 from memleak.model.units import format_exact_bytes, format_metric
 from memleak.system.errors import UsageError, suggest
 
@@ -27,7 +27,7 @@ def limit_findings(metrics: _Metrics, limits: _Metrics, device: str | None) -> l
             message = f"{metric} is {exactly(metric, value)}, above its limit of {exactly(metric, limit)}."
         else:
             continue
-        resource: Resource | None = "tensor" if metric in PEAK_METRICS else None
+        resource: Resource | None = "tensor" if metric in TENSOR_METRICS else None
         findings.append(Finding("limit", message, resource, device, metric=metric, value=value, limit=limit))
     return findings
 

@@ -21,6 +21,7 @@ from memleak.capture.column import Column, read_column
 from memleak.capture.kinds import SeriesKind, kind_of
 from memleak.capture.migration import from_schema_1
 from memleak.capture.records import Plan, Status
+from memleak.model.breakdown import HOST_PEAK
 from memleak.model.results import PEAK_METRICS, Series
 from memleak.system.errors import UsageError
 from memleak.system.files import replacing
@@ -97,9 +98,16 @@ class Recording:
 
     @property
     def metrics(self) -> dict[str, float]:
-        start = self._document.gauges.get(self.status.facts.device or "")
+        device = self.status.facts.device or ""
+        metrics = self._gauges(device)
+        if device != "cpu" and "peak_bytes" in metrics and "peak_bytes" in (host := self._gauges("cpu")):
+            metrics[HOST_PEAK] = host["peak_bytes"]
+        return metrics | self.status.facts.metrics
+
+    def _gauges(self, device: str) -> dict[str, float]:
+        start = self._document.gauges.get(device)
         gauges = zip(PEAK_METRICS, self._cells[start:] if start else (), strict=False)
-        return {name: value for name, value in gauges if value != UNSET} | self.status.facts.metrics
+        return {name: value for name, value in gauges if value != UNSET}
 
 
 class Capture:

@@ -36,6 +36,7 @@ class Plan:
     checkpoints: Path | None = None  # where it saves them
     snapshot: Path | None = None
     explains_peaks: bool = False
+    keeps_levels: bool = False  # from the warm-up if need be, since the result is saved
     pass_seconds: float | None = None  # after which a few flat steps are enough
     expected: list[str] = field(default_factory=list)
     own_limits: list[str] = field(default_factory=list)  # metrics that it must measure

@@ -16,7 +16,7 @@ from memleak.cli.outputs import Outputs, with_outputs
 def command(old: Path, new: Path, tolerance: tuple[str, ...], outputs: Outputs) -> None:
     """Say whether NEW is worse than OLD, and why.
 
-    Both are files written by --json. If both were measured with --breakdown, it names the lines that changed.
+    Both are files written by --json. It names the lines that changed.
     """
     from memleak.analysis.limits import refuse_typos
     from memleak.gate.differences import compare_results

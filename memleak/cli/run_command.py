@@ -51,5 +51,5 @@ def command(
         if len(workloads) > 1:
             paths = [path and path.with_stem(f"{path.stem}-{n}") for n, path in enumerate(paths, start=1)]
         for workload, path in zip(workloads, paths, strict=True):
-            results += run_workload(supervisor, workload, snapshot=path)
+            results += run_workload(supervisor, workload, snapshot=path, keeps_levels="json" in outputs.paths)
     outputs.finish(require_measured(results, flags["limits"]))

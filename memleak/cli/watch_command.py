@@ -63,6 +63,7 @@ def command(
     saves, dump = (Path(path).absolute() if path else None for path in (checkpoints, snapshot))
     limits = [*flags["limits"]]
     plan = Plan(script, settings, "The script", Role.SCRIPT, step_on, rank, saves, dump, shared_limits=limits)
+    plan = dataclasses.replace(plan, keeps_levels="json" in outputs.paths)
     environment = {} if rank is None else quiet_flight_recorder()
     task = Task("memleak.agent.steps.script_job:run_script", (arguments, is_module), environment)
 

@@ -68,10 +68,17 @@ def emulate_if_asked(configured: Settings, flags: Mapping[str, Any]) -> bool:
     return emulation is not None
 
 
+def lacks_configured_gpu(settings: Settings) -> bool:
+    return (
+        _SWITCHED_OFF not in os.environ and not current_emulation() and bool(chosen_emulation(settings, {}))
+    )
+
+
 def require_configured_gpu(settings: Settings) -> None:
     """A function of the API runs after torch's import, which is too late to start the emulator."""
-    if _SWITCHED_OFF not in os.environ and chosen_emulation(settings, {}) and not current_emulation():
+    if lacks_configured_gpu(settings):
         raise UsageError(
             f"[tool.memleak] asks for an emulated {settings.gpu}, which must start before torch is imported. "
-            f"Put `memleak emulate --gpu {settings.gpu}` in front of the command."
+            f"Put `memleak emulate --gpu {settings.gpu}` in front of the command, "
+            "or give pytest --memleak-gpu."
         )

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from memleak.gate.baselines import Baseline, Comparison, entry_of, key_of, kind_of_result
-from memleak.gate.changes import digest_of, explain_regressions
+from memleak.gate.baselines import entry_of, key_of, kind_of_result
+from memleak.gate.changes import levels_of
+from memleak.gate.regressions import changes_of, findings_of
+from memleak.model.breakdown import CATEGORY_METRICS
 from memleak.model.results import PEAK_METRICS, Finding, Result, decide
 from memleak.settings import Tolerance
 
@@ -38,7 +40,14 @@ def _compare(old: Result, new: Result, tolerances: Mapping[str, Tolerance]) -> R
     known = set(map(_problem, old.findings))
     findings = [one for one in new.findings if one.kind != "regression" and _problem(one) not in known]
     draft = replace(
-        new, expected=[], findings=findings, notes=[], baseline={}, bad_input=False, coverage=None
+        new,
+        expected=[],
+        findings=findings,
+        notes=[],
+        baseline={},
+        bad_input=False,
+        coverage=None,
+        update_command=None,
     )
     if new.has_run_out and old.verdict != "error" and not old.has_run_out:
         findings.append(
@@ -49,12 +58,11 @@ def _compare(old: Result, new: Result, tolerances: Mapping[str, Tolerance]) -> R
             return decide(draft, doubt=f"The {file} file has no figures to compare: {result.reason}")
 
     entry = entry_of(old, None, "")
-    findings += Comparison(Baseline(), tolerances, "", "").differences(new, entry)[0]
+    findings += findings_of(changes_of(new, entry, tolerances), new, entry)
     draft = replace(draft, baseline=entry.metrics, notes=_notes(old, new, findings))
-    is_same_moment = old.breakdown and new.breakdown and old.breakdown.moment == new.breakdown.moment
-    draft = explain_regressions(draft, digest_of(old.breakdown) if is_same_moment else {})
     doubt = None if entry.metrics else "The first file has no metrics for it."
-    if gone := [metric for metric in entry.metrics if metric not in new.metrics]:
+    measured = [*new.metrics, *CATEGORY_METRICS]  # which only --breakdown gives
+    if gone := [metric for metric in entry.metrics if metric not in measured]:
         doubt = f"The first file has {gone[0]}, which the second lacks."
     if old.probe != new.probe and "python" in (old.probe, new.probe):
         doubt = "Only one of the two was counted by the python probe, which misses temporaries."
@@ -63,7 +71,7 @@ def _compare(old: Result, new: Result, tolerances: Mapping[str, Tolerance]) -> R
 
 def _notes(old: Result, new: Result, findings: Sequence[Finding]) -> list[str]:
     notes = []
-    if any(one.metric in PEAK_METRICS for one in findings) and not (old.breakdown and new.breakdown):
+    if any(one.metric in PEAK_METRICS for one in findings) and not (levels_of(old) and levels_of(new)):
         notes.append("To see which lines changed, measure both with --breakdown.")
     if kind_of_result(old) != kind_of_result(new):
         notes.append(f"The first ran on {kind_of_result(old)}, and the second on {kind_of_result(new)}.")

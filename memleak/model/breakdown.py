@@ -6,6 +6,15 @@ from typing import Literal
 from memleak.model.site import Site
 
 CATEGORIES = ("parameters", "gradients", "optimizer", "activations", "temporaries", "workspaces", "other")
+# Each is the highest level of one category, whenever in a step that comes. A cause stands before its effects.
+CATEGORY_METRICS = {
+    "parameter_bytes": "parameters",
+    "gradient_bytes": "gradients",
+    "optimizer_bytes": "optimizer",
+    "activation_bytes": "activations",
+    "other_bytes": "other",
+}
+HOST_PEAK = "host_peak_bytes"
 REST = "(rest)"  # the name of the last row, with which the rows sum to the peak
 Moment = Literal["peak", "setup", "out-of-memory", "after-out-of-memory"]
 
@@ -25,6 +34,15 @@ class Part:
     category: str
     module: str
     site: Site
+
+
+@dataclass(frozen=True)
+class Level:
+    """What a metric's bytes are made of, at the moment when they are highest."""
+
+    metric: str
+    bytes: int
+    parts: list[Part]
 
 
 @dataclass(frozen=True)

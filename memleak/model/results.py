@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Literal, get_args
 
-from memleak.model.breakdown import Breakdown
+from memleak.model.breakdown import CATEGORY_METRICS, HOST_PEAK, Breakdown, Level
 from memleak.model.site import Site
 from memleak.system.errors import CheckFailed
 
@@ -27,7 +27,8 @@ FORESEEABLE_STEPS = 10**8  # no job takes more, so a later date for running out 
 RETAINED = "retained_bytes"
 HOLDERS = "holders"  # the name of the result that `memleak.holders` returns
 _OTHER_METRICS = ("managed_bytes", "private_pool_bytes", "file_bytes", "tensor_bytes", "wasted_bytes")
-BUILT_IN_METRICS = (*PEAK_METRICS, RETAINED, *ALLOCATOR_METRICS, *_OTHER_METRICS)
+TENSOR_METRICS = (*CATEGORY_METRICS, *PEAK_METRICS, HOST_PEAK)
+BUILT_IN_METRICS = (*TENSOR_METRICS, RETAINED, *ALLOCATOR_METRICS, *_OTHER_METRICS)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Finding:
     sites_show_change: bool = False  # their bytes are what a regression added, and not all that they hold
     sites_steps: int | None = None  # in which they gained their bytes, if that is only part of the run
     retainers_step: int | None = None  # of their counts, if that is well before the end
+    moved_with: list[str] = field(default_factory=list)  # the other metrics that a regression has raised
 
     def matches(self, expectation: str) -> bool:
         """Say whether this is what `growth`, `growth:tensor` or `limit:peak_bytes` asks for."""
@@ -131,6 +133,9 @@ class Result:
     holders: list[Holder] = field(default_factory=list)  # of memory that stays, largest first
     coverage: Coverage | None = field(default=None, repr=False)
     breakdown: Breakdown | None = field(default=None, repr=False)
+    levels: list[Level] = field(default_factory=list, repr=False)  # for a comparison with another result
+    recomputes: bool | None = None  # activations, as checkpointing does. It is known where the levels are
+    update_command: str | None = None  # that accepts its regressions
     set_aside: str | None = None  # the folder with what the program wrote, if that was taken back
     output: str = field(default="", repr=False)  # the end of what a workload printed. It is never saved
 

@@ -34,6 +34,7 @@ _SWITCHES = {
     "write_files": "let the tests' files stand, even if the emulator skipped values",
 }
 PROTECTION = "memleak-protection"  # the name of that plugin
+NEEDS_CARD = "[tool.memleak] asks for an emulated"  # starts the reason for a skip
 RESULTS = "memleak_results"  # an attribute of test reports, which xdist passes on
 
 
@@ -50,15 +51,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Start the emulated GPU, before a conftest.py imports torch."""
+    """Start the emulated GPU, before a conftest.py imports torch. Every test sees it, so only options do."""
     given = vars(early_config.known_args_namespace)
     names = {name: f"memleak_{name}" for name in ("gpu", "gpus", "values", "world_size", "rank", "device")}
     flags = {name: given.get(key) or early_config.getini(key) or None for name, key in names.items()}
-    folders = (early_config.rootpath, *early_config.rootpath.parents)
-    project = next((path for folder in folders if (path := folder / "pyproject.toml").is_file()), None)
-    text = project.read_bytes().replace(b"\0", b"") if project else b""  # it may be UTF-16
-    is_configured = "MEMLEAK_UNDO_LOG" in os.environ or (b"memleak" in text and b"gpu" in text)
-    if is_configured or any(flags[name] for name in names if name != "device"):
+    if "MEMLEAK_UNDO_LOG" in os.environ or any(flags[name] for name in names if name != "device"):
         from memleak.pytest_plugin.emulation import start
 
         flags["write_files"] = (
@@ -98,6 +95,13 @@ class _Plugin:
 
             cpu_probe()  # before any fixture makes a tensor
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if is_measured(item):
+            from memleak.pytest_plugin.emulation import require_configured_card
+
+            require_configured_card(item)
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
@@ -133,6 +137,12 @@ class _Plugin:
             write_files(session, self._reported)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        skipped = terminalreporter.stats.get("skipped", ())
+        if reasons := [one.longrepr[2] for one in skipped if NEEDS_CARD in str(one.longrepr)]:
+            reason = reasons[0].removeprefix("Skipped: ")
+            terminalreporter.line(
+                f"memleak: {len(reasons):,} measured test(s) did not run. {reason}", yellow=True
+            )
         if self._reported:
             from memleak.pytest_plugin.summary import show_summary
 

@@ -39,21 +39,23 @@ class Probe:
         settings, name = self._suite.settings.updated(**options), self._next_name()
         if entry := self._suite.entry_for(name, settings.device):
             settings = settings.updated(steps=settings.steps or entry.steps or None)
-        return self._keep(api.run_check(step, settings, own_limits=options.get("limits") or {}, name=name))
+        result = api.run_check(step, settings, own_limits=options.get("limits") or {}, name=name)
+        return self._keep(result, gates_peaks=settings.has_peak_limit)
 
     @contextlib.contextmanager
     def measure(self, device: api.Device | None = None) -> Iterator[api.Usage]:
         """As `memleak.measure`."""
         with api.measure(device or self._suite.settings.device) as usage:
             yield usage
-        self._keep(result_of_usage(self._next_name(), usage))
+        self._keep(result_of_usage(self._next_name(), usage), gates_peaks=True)
 
     def _next_name(self) -> str:
         return f"{self._item.nodeid} #{len(self.results) + 1}"
 
-    def _keep(self, result: Result) -> Result:
-        comparison = self._suite.comparison
-        compared = comparison.apply(result, result.name, ranks_in_job()) if comparison else result
+    def _keep(self, result: Result, *, gates_peaks: bool) -> Result:
+        compared = result
+        if comparison := self._suite.comparison:
+            compared = comparison.apply(result, result.name, ranks_in_job(), gates_peaks=gates_peaks)
         if result.ok and not compared.ok:
             self.against_baseline.append(compared)
         self.results.append(compared)

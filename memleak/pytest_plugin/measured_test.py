@@ -153,7 +153,8 @@ class MeasuredTest:
         result = with_card(decide(draft, doubt=" ".join(doubts)))
         (result,) = require_measured([result], self.options.own_limits)
         if self._comparison:
-            result = self._comparison.apply(result, result.name, ranks_in_job())
+            gates_peaks = self.options.peak_limit is not None or self._settings.has_peak_limit
+            result = self._comparison.apply(result, result.name, ranks_in_job(), gates_peaks=gates_peaks)
         sites = self._peak_sites
         findings = [replace(f, sites=f.sites or sites.get(f.metric or "", [])) for f in result.findings]
         return replace(result, findings=findings)

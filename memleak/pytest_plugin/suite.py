@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from memleak.emulator.launch import emulated_card
-from memleak.gate.baselines import Comparison, Entry, kind_of, load_baseline
+from memleak.gate.baselines import Entry, kind_of, load_baseline
+from memleak.gate.comparison import Comparison
 from memleak.model.environment import torch_version
 from memleak.pytest_plugin import REPORTS, option
 from memleak.settings import Settings, load_settings

@@ -1,13 +1,20 @@
 """What there is to say about one result, as finished text for any format to lay out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memleak.model.results import COUNTED_RESOURCES, FORESEEABLE_STEPS, RETAINED, Finding, Result
 from memleak.model.site import Site
 from memleak.render import peaks, wording
-from memleak.render.grids import Grid, headline_metrics, table_grid
+from memleak.render.grids import Grid, headline_metrics, metrics_grid, table_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
-from memleak.render.wording import first_rows, metric_label, metric_value, printable_lines, short_path
+from memleak.render.wording import (
+    first_rows,
+    metric_change,
+    metric_label,
+    metric_value,
+    printable_lines,
+    short_path,
+)
 from memleak.system.text import printable
 
 # A graph's first line may be the one that stores it, which allocates nothing.
@@ -73,11 +80,8 @@ def details_of(
     for index, finding in enumerate(result.findings):
         is_repeat = bool(index) and finding.sites == result.findings[index - 1].sites
         shape = sparkline(series_at_fault(result, finding), bars)
-        statements.append(
-            Statement(
-                printable_lines(finding.message), _evidence(finding, is_repeat, not result.has_run_out), shape
-            )
-        )
+        facts = [*_moved_with(finding, result), *_evidence(finding, is_repeat, not result.has_run_out)]
+        statements.append(Statement(printable_lines(finding.message), facts, shape))
     if result.reason:
         statements.append(Statement(printable_lines(result.reason), []))
     remarks = _untabled_metrics(result) if with_metrics else []
@@ -86,13 +90,19 @@ def details_of(
         remarks.append(_prose("note", f"Its last output:\n{result.output}"))
     traceback = printable_lines(result.traceback) if result.traceback else []
     grids = [table_grid(table) for table in result.tables if table.rows and table.columns]
-    if breakdown := result.breakdown:
+    if has_regressed(result) and not draws_peak:  # the views of one peak would not show what changed
+        grids.append(replace(metrics_grid(result), title="Against the baseline"))
+    elif breakdown := result.breakdown:
         remarks.append(_prose("breakdown", peaks.sentence_of(breakdown)))
         remarks += [_prose("reserved", text) for text in [peaks.reserved_of(breakdown)] if text]
         remarks += [_prose("advice", text) for text in peaks.advice_of(breakdown)]
         views = () if draws_peak else (peaks.category_grid, peaks.module_grid, peaks.line_grid)
         grids += [grid for view in views if (grid := view(breakdown)).rows]
     return Details(statements, traceback, remarks, grids)
+
+
+def has_regressed(result: Result) -> bool:
+    return bool(result.baseline) and any(one.kind == "regression" for one in result.findings)
 
 
 def _unmet_expectations(result: Result) -> list[str]:
@@ -109,8 +119,13 @@ def _unmet_expectations(result: Result) -> list[str]:
     return lines
 
 
+def _moved_with(finding: Finding, result: Result) -> list[Fact]:
+    changes = (f"{metric_label(name)} {metric_change(result, name)}" for name in finding.moved_with)
+    return [_prose("rose with it", ", ".join(changes))] if finding.moved_with else []
+
+
 def _evidence(finding: Finding, is_repeat: bool, is_ahead: bool) -> list[Fact]:
-    """One change often raises several peaks. A finding that `is_repeat` has the sites of the one before.
+    """One line often breaks several limits. A finding that `is_repeat` has the sites of the one before.
 
     The time until memory runs out is shown only while that `is_ahead`.
     """

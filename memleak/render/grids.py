@@ -64,6 +64,8 @@ def _verdict_grid(results: list[Result], metrics: dict[str, str], bars: str) -> 
     ]
     for name, heading in metrics.items():
         optional.append(Column(heading, [_cell(result.metrics, name) for result in results], numeric=True))
+        if name == first_metric:
+            optional.append(Column("baseline", [_cell(one.baseline, name) for one in results], numeric=True))
     optional.append(Column("change", [metric_change(r, first_metric) for r in results], numeric=True))
     optional.append(Column("trend", [result_sparkline(result, bars) for result in results]))
     return Grid([verdicts, names, *(column for column in optional if any(column.cells))])

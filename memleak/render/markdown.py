@@ -8,11 +8,21 @@ import re
 from collections.abc import Iterable, Sequence
 
 from memleak.model.results import Report, Result
-from memleak.render.details import details_of
+from memleak.render.details import details_of, has_regressed
 from memleak.render.fitting import MAX_BYTES, clipped, leading, size_of
 from memleak.render.grids import Grid, metrics_grid, verdict_grids
 from memleak.render.text import INDENT, detail_lines
-from memleak.render.wording import Tone, caveats, environment_of, status_of, tally, title_of, worst_first
+from memleak.render.wording import (
+    TO_ACCEPT,
+    Tone,
+    caveats,
+    environment_of,
+    status_of,
+    tally,
+    title_of,
+    update_commands,
+    worst_first,
+)
 
 _ICONS: dict[Tone, str] = {"good": "✅", "caught": "🎯", "bad": "❌", "unsure": "⚠️", "quiet": "⏭️"}
 _MOST_ROWS, _NOTICE_BYTES = 2000, 500
@@ -33,7 +43,7 @@ def _page(report: Report, tables: list[str], explained: Sequence[tuple[Result, l
         blocks += ["<details><summary>Results that went as expected</summary>", *expected, "</details>"]
     if environment := environment_of(report):
         blocks.append(" · ".join(_code(f"{name} {value}") for name, value in environment.items()))
-    return blocks
+    return blocks + [f"{TO_ACCEPT} {_code(command)}" for command in update_commands(report.results)]
 
 
 def _shortened(report: Report) -> list[str]:
@@ -70,7 +80,10 @@ def _details(result: Result, most_bytes: int = MAX_BYTES) -> list[str]:
         lines = clipped(lines, most_bytes)
         fence = _backticks_around(lines, 3)
         blocks.append(f"{fence}text\n{lines}\n{fence}")
-    for grid in [*([metrics_grid(result)] if result.baseline else []), *details.grids]:
+    for grid in [
+        *([metrics_grid(result)] if result.baseline and not has_regressed(result) else []),
+        *details.grids,
+    ]:
         table = _table(grid, [_code(column.heading) for column in grid.columns], _cells(grid))
         blocks += filter(None, [_code(grid.title), table, grid.more])
     return [f"### {status_of(result).label} {_code(title_of(result))}", *blocks] if blocks else []

@@ -19,7 +19,7 @@ from memleak.render.details import details_of
 from memleak.render.grids import Grid, verdict_grids
 from memleak.render.text import INDENT, PART_GAP, Line, Role, detail_lines
 from memleak.render.trends import ASCII_BARS, BARS
-from memleak.render.wording import Tone, caveats, status_of, tally, title_of
+from memleak.render.wording import TO_ACCEPT, Tone, caveats, status_of, tally, title_of, update_commands
 from memleak.system.text import without_commands
 
 _HUES: dict[Tone, str] = {"good": "green", "caught": "cyan", "bad": "red", "unsure": "yellow", "quiet": "dim"}
@@ -117,6 +117,9 @@ class _Screen:
         for index, (grid, members) in enumerate(verdict_grids(results, self.bars)):
             if index:
                 self.console.line()
+            widths = self.column_widths(grid, 0)
+            if sum(widths) + _GAP * (len(widths) - 1) > self.width:  # the figures matter more
+                grid = Grid([column for column in grid.columns if column.heading != "trend"])
             self.table(grid, 0, [_HUES[status_of(result).tone] for result in members])
         for caveat in caveats(results):
             self.wrapped("", [self.text(caveat, "dim")])
@@ -147,6 +150,8 @@ class _Screen:
         phrases[-1].right_crop()
         self.console.line()
         self.wrapped("", phrases, gap=" ")
+        for command in update_commands(results):  # never folded, so that it can be copied
+            self.console.print(self.text(f"{TO_ACCEPT} {command}"), soft_wrap=True)
 
     def line(self, line: Line, colour: str) -> None:
         parts = [self.text(text, _ROLES.get(role, colour)) for text, role in line.parts if text]

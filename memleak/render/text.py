@@ -7,7 +7,7 @@ from typing import Literal
 from memleak.model.results import Result
 from memleak.render.details import Details, Fact, Item, details_of, list_metrics
 from memleak.render.grids import Grid
-from memleak.render.wording import caveats, device_of, status_of, title_of
+from memleak.render.wording import TO_ACCEPT, caveats, device_of, status_of, title_of, update_commands
 from memleak.system.text import without_commands
 
 Role = Literal["plain", "statement", "trend", "place", "source", "aside"]
@@ -34,6 +34,7 @@ def describe(result: Result) -> str:
     lines += map(str, circumstance_lines(result))
     for grid in details.grids:
         lines += ["", *(f"{INDENT}{line}".rstrip() for line in _grid_lines(grid))]
+    lines += [f"{INDENT}{TO_ACCEPT} {command}" for command in update_commands([result])]
     return without_commands("\n".join(lines))
 
 

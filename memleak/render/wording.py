@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from memleak.model.breakdown import CATEGORY_METRICS
 from memleak.model.results import HOLDERS, Coverage, Report, Result
 from memleak.model.units import format_bytes, format_exact_bytes, format_metric
 from memleak.system.text import printable
@@ -15,6 +16,7 @@ from memleak.system.text import printable
 T = TypeVar("T")
 Tone = Literal["good", "caught", "bad", "unsure", "quiet"]
 MOST_ROWS = 10
+TO_ACCEPT = "If the rise is intended, accept it with:"
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,10 @@ def caveats(results: Sequence[Result]) -> list[str]:
     return [*found, _describe_coverage(passes)] if passes else found
 
 
+def update_commands(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(printable(one.update_command) for one in results if one.update_command))
+
+
 def set_aside_in(folder: str) -> str:
     return (
         f"What the program wrote was set aside in {printable(folder)}, so that no real run resumes from it."
@@ -136,6 +142,8 @@ def metric_label(name: str) -> str:
     """Sizes carry their unit, so `step_peak_bytes` reads `step peak`. Other names stay as recorded."""
     if name == "tensor_bytes":  # it always stands beside "wasted"
         return "used"
+    if name in CATEGORY_METRICS:
+        return CATEGORY_METRICS[name]
     return printable(name.removesuffix("_bytes").replace("_", " ") if name.endswith("_bytes") else name)
 
 

@@ -12,7 +12,7 @@ from memleak.analysis.ranks import merge
 from memleak.capture.records import Plan
 from memleak.emulator.labels import with_card
 from memleak.model.results import Result
-from memleak.settings import Settings, find_project
+from memleak.settings import Settings, project_folder
 from memleak.supervisor.supervisor import Supervisor
 from memleak.system.errors import UsageError
 from memleak.system.ranks import rank_environments
@@ -40,11 +40,11 @@ class Workload:
     @property
     def key(self) -> str:
         """The name in a baseline, which is the same from any working folder."""
-        if self.source.path is None:
-            return self.name
-        project = find_project()
-        path = os.path.relpath(os.path.realpath(self.source.path), project.parent if project else Path.cwd())
-        return f"{path}:{self.function}"
+        return f"{key_of_path(self.source.path)}:{self.function}" if self.source.path else self.name
+
+
+def key_of_path(path: str) -> str:
+    return os.path.relpath(os.path.realpath(path), project_folder())
 
 
 Flags = Mapping[str, Any]
@@ -103,7 +103,12 @@ def _run(supervisor: Supervisor, plan: Plan, job: Job) -> list[Result]:
 
 
 def run_workload(
-    supervisor: Supervisor, found: Found, *, by_device: ByDevice | None = None, snapshot: Path | None = None
+    supervisor: Supervisor,
+    found: Found,
+    *,
+    by_device: ByDevice | None = None,
+    snapshot: Path | None = None,
+    keeps_levels: bool = False,
 ) -> list[Result]:
     """Return one result for each rank."""
     if isinstance(found, Result):
@@ -113,7 +118,7 @@ def run_workload(
         return [with_card(Result(found.name, "error", reason=reason))]
     source, mark = found.source, found.mark
     expected = [] if source.function else mark.expect
-    plan = Plan(found.name, found.settings, snapshot=snapshot, expected=expected)
+    plan = Plan(found.name, found.settings, snapshot=snapshot, expected=expected, keeps_levels=keeps_levels)
     plan = replace(plan, own_limits=[*mark.limits], shared_limits=found.flagged_limits)
     job = Job(supervisor.new_scratch(), source, found.function, mark, by_device or {})
     return _run(supervisor, plan, job)

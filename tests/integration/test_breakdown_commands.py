@@ -5,6 +5,8 @@ import json
 import pytest
 from support import WORKLOADS, measured, memleak, needs_emulator, needs_sim, only_finding, write
 
+from memleak.model.breakdown import CATEGORY_METRICS
+
 TRANSFORMER = WORKLOADS / "transformer.py"
 WEIGHTS = 731_904
 EMULATED = ["--device", "cuda", "--gpu", "h100"]
@@ -45,7 +47,8 @@ def test_it_changes_neither_the_figures_nor_the_verdict(device):
         measured("run", *device, *flag, f"{TRANSFORMER}:train").result for flag in ([], ["--breakdown"])
     )
     assert (plain["verdict"], plain["breakdown"]) == ("pass", None)
-    assert (explained["verdict"], explained["metrics"]) == ("pass", plain["metrics"])
+    common = {name: value for name, value in explained["metrics"].items() if name not in CATEGORY_METRICS}
+    assert (explained["verdict"], common) == ("pass", plain["metrics"])
 
 
 @pytest.mark.slow
@@ -110,16 +113,37 @@ def test_gate_and_diff_name_the_added_line_though_every_line_has_moved(tmp_path,
     write(tmp_path / "model.py", text)
     line = 1 + [row.strip() for row in text.splitlines()].index(ADDED)
     new = measured("gate", "--markdown", "gate.md", *options, cwd=tmp_path)
-    headline = f"peak +1.5 MiB: activations of blocks.*.mlp, model.py:{line}"
+    headline = "Activations of blocks.*.mlp rose from "
     assert new.code == 1 and headline in new.err and headline in (tmp_path / "gate.md").read_text()
     write(tmp_path / "old.json", old.out), write(tmp_path / "new.json", new.out)
     compared = memleak("diff", "old.json", "new.json", "--json", "-", cwd=tmp_path)
     for done in (new, compared):
-        (peak,) = [finding for finding in done.result["findings"] if finding["metric"] == "peak_bytes"]
-        assert (done.code, [(site["line"], site["bytes"]) for site in peak["sites"]]) == (
+        sites = only_finding(done.result)["sites"]
+        assert (done.code, [(site["line"], site["bytes"]) for site in sites]) == (
             1,
             [(line, 3 * 2**19)],
         )
+
+
+@pytest.mark.parametrize("command", ["run", pytest.param("watch", marks=pytest.mark.slow)])
+def test_diff_names_the_line_of_results_that_were_saved_with_no_option(tmp_path, command):
+    program = """
+        import os, memleak, torch
+        def train():
+            for _ in range(40):
+                torch.zeros(int(os.environ["SIZE"]))
+                yield
+        if __name__ == "__main__":
+            for _ in train():
+                memleak.step()
+    """
+    target = str(write(tmp_path / "job.py", program)) + ":train" * (command == "run")
+    for name, size in (("old", "10000"), ("new", "30000")):
+        done = measured(command, target, env={"SIZE": size})
+        assert done.result["breakdown"] is None
+        write(tmp_path / name, done.out)
+    finding = only_finding(memleak("diff", "old", "new", "--json", "-", cwd=tmp_path).result)
+    assert [(site["line"], site["bytes"]) for site in finding["sites"]] == [(4, 80_000)]
 
 
 def test_diff_takes_a_tolerance_and_refuses_bad_input(tmp_path):

@@ -138,8 +138,11 @@ def test_a_baseline_gates_the_tests(pytester, monkeypatch):
     pytester.makepyfile(
         """
         import os, pytest, torch
-        @pytest.mark.memleak
+        @pytest.mark.memleak(limits={"peak_bytes": "1GiB"})
         def test_repeated():
+            torch.zeros(int(os.environ["SIZE"]))
+        @pytest.mark.memleak
+        def test_only_for_leaks():
             torch.zeros(int(os.environ["SIZE"]))
         def test_measured(memleak_probe):
             with memleak_probe.measure():
@@ -150,12 +153,15 @@ def test_a_baseline_gates_the_tests(pytester, monkeypatch):
     missing = pytester.runpytest_subprocess("--memleak-baseline=base.json")
     assert missing.ret == pytest.ExitCode.USAGE_ERROR and "--memleak-update" in missing.stderr.str()
     flags = ["--memleak-baseline=base.json", "--memleak-device=cpu"]
-    run_suite(pytester, *flags, "--memleak-update")[0].assert_outcomes(passed=2)
-    run_suite(pytester, *flags)[0].assert_outcomes(passed=2)
+    run_suite(pytester, *flags, "--memleak-update")[0].assert_outcomes(passed=3)
+    done, _, results = run_suite(pytester, *flags)
+    done.assert_outcomes(passed=3)
+    assert not any(result["notes"] for result in results.values())
     monkeypatch.setenv("SIZE", "20000")
     done, cases, results = run_suite(pytester, *flags)
-    done.assert_outcomes(failed=2)
+    done.assert_outcomes(failed=2, passed=1)
     assert results["test_repeated"]["findings"][0]["kind"] == "regression"
+    assert "peak_bytes rose" in results["test_only_for_leaks"]["notes"][0]
     assert "torch.zeros(int(" in failure_of(cases["test_repeated"])
 
 

@@ -20,6 +20,7 @@ from memleak.agent.retention import Retention
 from memleak.agent.session import Session
 from memleak.agent.steps import loading, process_group
 from memleak.agent.steps.children import follow_children, inherited
+from memleak.agent.steps.script_job import run_script
 from memleak.agent.steps.stepping import NotAStep, run_steps
 from memleak.agent.supervised import open_capture, refuse
 from memleak.capture.file import Capture
@@ -58,6 +59,14 @@ def work(plan: Plan, folder: Folder, job: Job) -> None:
         while plan.rank is not None and not capture.status.failure:
             signal.pause()  # leaving would break the others' last collectives, so the supervisor ends all
     os._exit(0)  # threads and children that the workload left running must not hold it up
+
+
+def work_on_script(plan: Plan, folder: Folder, home: Path, arguments: list[str], is_module: bool) -> None:
+    """Run a script under a workload's conditions, so that two runs can be compared."""
+    os.chdir(home)
+    _seed(plan.settings.seed)
+    torch.set_num_threads(plan.settings.threads)
+    run_script(plan, folder, arguments, is_module)
 
 
 def _seed(seed: int) -> None:

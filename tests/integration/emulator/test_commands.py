@@ -311,7 +311,7 @@ def test_run_gives_each_rank_a_card_unless_told_otherwise(tmp_path):
 
 
 @needs_emulator
-def test_pytest_starts_the_configured_card_before_a_conftest_imports_torch(tmp_path):
+def test_pytest_starts_a_card_only_on_request_and_before_a_conftest_imports_torch(tmp_path):
     write(tmp_path / "pyproject.toml", '[tool.memleak]\ngpu = "a10g"')
     write(tmp_path / "conftest.py", "import torch")
     tests = """
@@ -320,9 +320,16 @@ def test_pytest_starts_the_configured_card_before_a_conftest_imports_torch(tmp_p
         @pytest.mark.memleak_peak("1 MiB")
         def test_small():
             assert torch.ones(100).cuda().sum() == 100
+
+        def test_unmarked():
+            print("sees the emulator:", "MEMLEAK_EMULATOR_CHOICE" in __import__("os").environ)
     """
     write(tmp_path / "test_it.py", tests)
+    plain = run([sys.executable, "-m", "pytest", "-s"], cwd=tmp_path).out
+    assert "1 passed, 1 skipped" in plain and "sees the emulator: False" in plain
+    assert "1 measured test(s) did not run" in plain and "--memleak-gpu a10g" in plain
     options = [
+        "--memleak-gpu=a10g",
         "--memleak-json",
         "r.json",
         "--memleak-baseline",

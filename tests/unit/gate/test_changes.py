@@ -6,7 +6,7 @@ import pytest
 
 from memleak.gate.changes import changes_since, digest_of
 from memleak.gate.differences import compare_results
-from memleak.model.breakdown import Breakdown, Part
+from memleak.model.breakdown import Breakdown, Level, Part
 from memleak.model.results import Finding, Result, exit_code
 from memleak.model.site import Site
 
@@ -19,6 +19,10 @@ def part(line, source, mib, module="blocks.*.mlp", category="activations", file=
 
 def breakdown(*parts):
     return Breakdown(sum(one.site.bytes for one in parts), "backward", {}, [], [], parts=list(parts))
+
+
+def level(*parts):
+    return Level("peak_bytes", breakdown(*parts).bytes, list(parts))
 
 
 def result(*parts, name="train", **changes):
@@ -52,31 +56,24 @@ LEAK = Finding("growth", "It grows.", "tensor")
     ids=["moved", "edited", "renamed", "replaced", "shrunk"],
 )
 def test_only_what_changed_is_named(now, expected):
-    changes = changes_since(digest_of(breakdown(UP, DOWN)), breakdown(*now))
+    changes = changes_since(digest_of(level(UP, DOWN)), level(*now))
     assert [(one.site.line, one.site.bytes // MIB) for one in changes] == expected
 
 
 def test_a_regression_reads_as_one_line_and_its_sites_are_the_change():
     (compared,) = compare_results([result(UP, DOWN)], [result(UP, DOWN, KEPT, name="other")], {})
     (finding,) = compared.findings
-    assert finding.message.splitlines()[1] == "peak +96 MiB: activations of blocks.*.mlp, model.py:41"
+    assert (
+        finding.message
+        == "The peak rose from 300 to 396 MiB, with 96 MiB more in activations of blocks.*.mlp."
+    )
     assert [(site.line, site.bytes) for site in finding.sites] == [(41, 96 * MIB)]
 
 
 @pytest.mark.parametrize("module", ["*", "0", "*.up"])
 def test_a_module_that_has_only_a_number_is_called_a_layer(module):
     (compared,) = compare_results([result(UP)], [result(UP, part(41, "h = 2 * h", 96, module))], {})
-    assert compared.findings[0].message.endswith(f"activations of layer {module}, model.py:41")
-
-
-def test_a_line_that_is_only_part_of_the_rise_says_how_much():
-    (compared,) = compare_results([result(UP)], [result(UP, DOWN, KEPT)], {})
-    assert compared.findings[0].message.endswith("model.py:11 (+100 MiB)")
-
-
-def test_a_line_that_adds_more_than_the_rise_says_what_fell():
-    (compared,) = compare_results([result(UP)], [result(part(10, UP.site.source, 170), DOWN)], {})
-    assert compared.findings[0].message.endswith("model.py:11 (+100 MiB, less 30 MiB elsewhere)")
+    assert compared.findings[0].message.endswith(f"activations of layer {module}.")
 
 
 @pytest.mark.parametrize(
@@ -106,10 +103,36 @@ def test_what_counts_as_worse_and_what_cannot_be_compared(old, new, code):
 @pytest.mark.parametrize(("rise", "lines"), [(96, [41]), (146, [41, 50])])
 def test_gradients_are_part_of_a_step_s_peak_only_where_the_step_makes_them(rise, lines):
     def with_step_peak(mib, *parts):
-        made = result(*parts)
-        return replace(made, metrics=made.metrics | {"step_peak_bytes": mib * MIB})
+        return result(*parts, metrics={"step_peak_bytes": mib * MIB})
 
     gradients = part(50, "loss.backward()", 50, category="gradients")
     old, new = with_step_peak(200, UP), with_step_peak(200 + rise, UP, KEPT, gradients)
     (finding,) = (f for f in compare_results([old], [new], {})[0].findings if f.metric == "step_peak_bytes")
     assert [site.line for site in finding.sites] == lines
+
+
+def test_only_the_few_lines_that_add_the_most_are_listed():
+    added = [part(20 + n, f"h{n} = " + "abcdef"[n] * 30, mib) for n, mib in enumerate([90, 50, 40, 30, 2])]
+    (compared,) = compare_results([result(UP)], [result(UP, *added)], {})
+    assert [site.line for site in compared.findings[0].sites] == [20, 21, 22]
+
+
+BEFORE = {"parameter": 100, "gradient": 100, "activation": 10, "peak": 300, "setup_peak": 300, "host_peak": 1}
+
+
+@pytest.mark.parametrize(
+    ("now", "causes"),
+    [
+        ({"activation": 80, "peak": 370, "setup_peak": 370}, {"activation": ["peak", "setup_peak"]}),
+        ({"parameter": 200, "activation": 18}, {"parameter": [], "activation": []}),
+        ({"parameter": 200, "gradient": 200, "activation": 18}, {"parameter": ["gradient", "activation"]}),
+        ({"activation": 12, "peak": 900, "setup_peak": 900}, {"activation": [], "peak": ["setup_peak"]}),
+        ({"peak": 330, "setup_peak": 900}, {"peak": [], "setup_peak": []}),
+        ({"activation": 20, "host_peak": 1000}, {"activation": [], "host_peak": []}),
+    ],
+)
+def test_a_cause_takes_in_only_the_rises_that_it_can_account_for(now, causes):
+    old, new = ({f"{name}_bytes": mib * MIB for name, mib in one.items()} for one in (BEFORE, BEFORE | now))
+    (compared,) = compare_results([result(metrics=old)], [result(metrics=new)], {})
+    found = {one.metric[:-6]: [name[:-6] for name in one.moved_with] for one in compared.findings}
+    assert found == causes

@@ -87,7 +87,7 @@ def test_a_result_without_steps_shows_all_its_metrics():
 
 
 def test_a_gate_run_shows_the_change_in_peak():
-    assert "10 MiB  +25.0%" in shown(samples.regressed())
+    assert "10 MiB     8 MiB  +25.0%" in shown(samples.regressed())
 
 
 def test_sim_and_the_fallback_probe_are_labelled():

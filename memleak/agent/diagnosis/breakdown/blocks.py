@@ -27,6 +27,16 @@ class Maker(NamedTuple):
     origin: Context  # in backward the forward operator's, and otherwise the same
     builds_module: bool
 
+    @property
+    def is_recomputed(self) -> bool:
+        """Whether activation checkpointing made them again."""
+        inside = (
+            _inside_backward(self.context.stack)
+            if self.context.is_backward and self.context.has_graph
+            else ()
+        )
+        return any(file.endswith("torch/utils/checkpoint.py") for file, _, _ in inside)
+
 
 class SortedBlock(NamedTuple):
     size: int

@@ -1,17 +1,23 @@
 """Follows a workload's steps, and explains the highest."""
 
-from collections import Counter
 from dataclasses import replace
 
 from memleak.agent.diagnosis.breakdown.advice import Step, advice_for
 from memleak.agent.diagnosis.breakdown.blocks import Label, Sorter
 from memleak.agent.diagnosis.breakdown.journal import Journal, Slot, Window
+from memleak.agent.diagnosis.breakdown.levels import SortedStep, levels_of
 from memleak.agent.diagnosis.breakdown.owners import Owners
 from memleak.agent.diagnosis.breakdown.replay import timeline_of
-from memleak.agent.diagnosis.breakdown.views import Key, Older, breakdown_of, line_of, reserved_at
+from memleak.agent.diagnosis.breakdown.views import (
+    Older,
+    breakdown_of,
+    line_of,
+    reserved_at,
+    sizes_at,
+)
 from memleak.agent.probes import cuda, registry
 from memleak.agent.probes.collector import Collector, all_objects, unfrozen_objects
-from memleak.model.breakdown import Breakdown, Moment
+from memleak.model.breakdown import Breakdown, Level, Moment
 from memleak.system.garbage import collector_paused
 
 _SLOTS: dict[Moment, Slot] = {"setup": Slot.SETUP, "peak": Slot.MEASURED, "out-of-memory": Slot.CURRENT}
@@ -22,6 +28,11 @@ _MANY_OBJECTS = 1_000_000  # going through these takes about a third of a second
 
 class Unexplained(Exception):
     """Says why a device has no breakdown."""
+
+
+def _require_events(device: str) -> None:
+    if device.startswith("cuda") and not cuda.has_events():
+        raise Unexplained(f"the events of the allocator of {device} cannot be followed")
 
 
 class Explainer:
@@ -75,8 +86,7 @@ class Explainer:
 
     def explain(self, device: str, moment: Moment, *, is_under_way: bool = False) -> Breakdown:
         """Return the breakdown of the highest step of that kind, or of the one that `is_under_way`."""
-        if device.startswith("cuda") and not cuda.has_events():
-            raise Unexplained(f"the events of the allocator of {device} cannot be followed")
+        _require_events(device)
         slot = Slot.CURRENT if is_under_way else _SLOTS[moment]
         if slot is Slot.CURRENT:
             self.take_census()
@@ -84,16 +94,30 @@ class Explainer:
             window = self._journal.window(device, slot) or Window(0, 0, 0, 0, 0, [])
             return self._explain(window, device, moment)
 
+    def levels(self, device: str) -> tuple[list[Level], bool]:
+        """As `levels_of`."""
+
+        def step_of(device: str, slot: Slot) -> SortedStep | None:
+            window = windows[device, slot]
+            return window and SortedStep(sorter.blocks(window), window.start)
+
+        _require_events(device)
+        with collector_paused():
+            # Other threads may add contexts meanwhile, so the windows are read first.
+            wanted = {(device, slot) for slot in Slot if slot is not Slot.CURRENT} | {("cpu", Slot.MEASURED)}
+            windows, sorter = {key: self._journal.window(*key) for key in wanted}, self._sorter()
+            return levels_of(device, step_of)
+
+    def _sorter(self) -> Sorter:
+        return Sorter(self._journal.contexts(), self._owners.names, list(self._labels))
+
     def _explain(self, window: Window, device: str, moment: Moment) -> Breakdown:
         has_failed = moment == "out-of-memory"
         time = window.refused_at if has_failed and window.refused else window.peak_at
-        sorter = Sorter(self._journal.contexts(), self._owners.names, list(self._labels))
+        sorter = self._sorter()
         blocks = sorter.blocks(window, has_failed=has_failed)
-        sizes: Counter[Key] = Counter()
         phase = "other"
         for block in blocks:
-            if block.is_alive(time):
-                sizes[block.category, block.module, block.maker.frame] += block.size
             if window.start < block.born <= time and block.size > 0:
                 phase = block.maker.phase
         advice = []
@@ -102,7 +126,7 @@ class Explainer:
             advice.append(replace(one, file=site.file, line=site.line) if site.line else one)
         is_gpu = device.startswith("cuda")
         return replace(
-            breakdown_of(sizes, phase, moment),
+            breakdown_of(sizes_at(blocks, time), phase, moment),
             reserved=reserved_at(window, time, self._older.get(device, Older())) if is_gpu else {},
             refused_bytes=(window.refused or None) if has_failed else None,
             advice=sorted(advice, key=lambda one: -one.saves_bytes),

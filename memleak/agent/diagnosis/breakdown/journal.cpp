@@ -30,7 +30,7 @@ constexpr size_t kMaxIdleBlocks = 5000;  // that are read one by one
 constexpr int64_t kBlockUnit = 512;    // CUDA's allocator rounds each request up to this
 constexpr int64_t kNever = INT64_MAX;
 enum Kind { kTensor, kWorkspace, kSegment, kRefusal };
-enum Slot { kSetup, kMeasured, kCurrent };
+enum Slot { kSetup, kMeasured, kCurrent, kMostActivations };
 
 // Never destroyed: tensors outlive statics.
 auto* const pool = new std::pmr::unsynchronized_pool_resource(new Pages);
@@ -70,7 +70,8 @@ struct Window : Figures {
 
 struct Device {
   int64_t clock = 0, level = 0;
-  Window windows[3];
+  int64_t activations = 0, most_activations = 0;  // the bytes that a forward pass has made, now and in this step
+  Window windows[4];
   std::pmr::unordered_map<int64_t, size_t> live{pool};  // by address and kind
   std::pmr::vector<size_t> gone{pool};                  // in this step
   Window& now = windows[kCurrent];
@@ -80,7 +81,7 @@ struct Device {
 
   // A step costs what it changes, however many blocks are alive.
   Block& change(size_t index) {
-    for (Window* kept : {&windows[kSetup], &windows[kMeasured]})
+    for (Window* kept : {&windows[kSetup], &windows[kMeasured], &windows[kMostActivations]})
       if (index < kept->blocks.size() && !kept->is_stale) {
         kept->changed.push_back(index);
         kept->is_stale = kept->changed.size() > kept->blocks.size();
@@ -100,6 +101,10 @@ struct Device {
 
   void end_step(int slot) {
     if (now.peak > windows[slot].peak) keep(windows[slot]);
+    // An optimizer may set the same peak in every step, whatever their forward passes take.
+    if (Window& kept = windows[kMostActivations]; slot == kMeasured && most_activations > kept.peak)
+      keep(kept), kept.peak = most_activations;
+    most_activations = activations;
     auto& blocks = now.blocks;
     std::sort(gone.rbegin(), gone.rend());
     for (size_t index : gone) {
@@ -251,6 +256,11 @@ void leave(const at::RecordFunction& record, at::ObserverContext*) {
     if (scopes[i].record == &record) return void(depth = i - 1);
 }
 
+bool is_of_forward_pass(int64_t context) {
+  auto [stack, modules, operators, origin, is_backward, has_graph] = state.contexts.rows[context];
+  return has_graph || (modules && !is_backward);
+}
+
 void note(Device& device, int slot, int64_t address, int64_t size, int64_t kind, int64_t context) {
   Window& now = device.now;
   if (kind == kRefusal) return void((now.refused = size, now.refused_at = device.clock));
@@ -258,9 +268,12 @@ void note(Device& device, int slot, int64_t address, int64_t size, int64_t kind,
   if (size > 0) {
     device.live[key] = now.blocks.size();
     now.blocks.push_back({address, size, kind, context, time, kNever, call});
+    if (is_of_forward_pass(context)) device.activations += size;
+    device.most_activations = std::max(device.most_activations, device.activations);
   } else if (auto found = device.live.find(key); found != device.live.end() && now.blocks[found->second].size == -size) {
     Block& block = device.change(device.gone.emplace_back(found->second));
     block.died = time, block.died_in_backward = scopes[depth].is_backward;
+    if (is_of_forward_pass(block.context)) device.activations += size;
     if (call && call == block.call) block.call = -1;
     device.live.erase(found);
   } else {  // it is older than the journal, and its going lowers the level all the same
@@ -376,7 +389,7 @@ void memleak_restart(Journal* journal) {
   for (auto& [_, device] : journal->devices) {
     Window* windows = device.windows;
     if (windows[kMeasured].peak > windows[kSetup].peak) windows[kSetup] = windows[kMeasured];
-    windows[kMeasured] = {};
+    windows[kMeasured] = {}, windows[kMostActivations] = {};
   }
   journal->slot = kSetup;
 }

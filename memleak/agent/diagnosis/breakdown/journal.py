@@ -24,11 +24,12 @@ _HOST_DEVICES = {"cpu": -1, "sim": -2}  # a GPU goes by its index
 
 
 class Slot(enum.IntEnum):
-    """Which step a window is: the highest of set-up and warm-up, the highest since, or the one under way."""
+    """Which step a window is."""
 
-    SETUP = 0
-    MEASURED = 1
+    SETUP = 0  # the highest of set-up and warm-up
+    MEASURED = 1  # the highest since
     CURRENT = 2
+    MOST_ACTIVATIONS = 3  # of the measured steps. Its `peak` is theirs
 
 
 class Kind(enum.IntEnum):

@@ -19,12 +19,18 @@ def _events(blocks: Iterable[SortedBlock]) -> Iterator[tuple[int, int, SortedBlo
     return iter(sorted(events, key=lambda event: event[:2]))
 
 
-def highest_level(blocks: Iterable[SortedBlock], start: int) -> int:
-    level = highest = 0
+def highest_moment(blocks: Iterable[SortedBlock], start: int) -> tuple[int, int]:
+    """Return the most bytes that these blocks take together after `start`, and when they first do."""
+    level, highest = 0, (0, start)
     for time, change, _ in _events(blocks):
         level += change
-        highest = max(highest, level) if time > start else level
+        if time <= start or level > highest[0]:
+            highest = level, max(time, start)
     return highest
+
+
+def highest_level(blocks: Iterable[SortedBlock], start: int) -> int:
+    return highest_moment(blocks, start)[0]
 
 
 def timeline_of(blocks: Sequence[SortedBlock], start: int, peak_at: int) -> Timeline:

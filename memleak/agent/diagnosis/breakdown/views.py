@@ -3,9 +3,10 @@
 import linecache
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
+from memleak.agent.diagnosis.breakdown.blocks import SortedBlock
 from memleak.agent.diagnosis.breakdown.journal import Kind, Window
 from memleak.model.breakdown import CATEGORIES, REST, Breakdown, ModuleBytes, Moment, Part
 from memleak.model.places import shown_path
@@ -50,8 +51,19 @@ def breakdown_of(sizes: Mapping[Key, int], phase: str, moment: Moment) -> Breakd
     modules.append(ModuleBytes(REST, total - sum(row.bytes for row in modules)))
     sites = [line_of(*row) for row in _largest(by_line, _MOST_LINES)]
     sites.append(line_of(None, total - sum(row.bytes for row in sites)))
-    parts = [Part(key[0], key[1], line_of(key[2], size)) for key, size in _largest(sizes, _MOST_PARTS)]
-    return Breakdown(total, phase, categories, modules, sites, moment, parts)
+    return Breakdown(total, phase, categories, modules, sites, moment, parts_of(sizes))
+
+
+def parts_of(sizes: Mapping[Key, int]) -> list[Part]:
+    return [Part(key[0], key[1], line_of(key[2], size)) for key, size in _largest(sizes, _MOST_PARTS)]
+
+
+def sizes_at(blocks: Iterable[SortedBlock], time: int) -> Counter[Key]:
+    sizes: Counter[Key] = Counter()
+    for block in blocks:
+        if block.is_alive(time):
+            sizes[block.category, block.module, block.maker.frame] += block.size
+    return sizes
 
 
 def reserved_at(window: Window, time: int, older: Older) -> dict[str, int]:

@@ -1,0 +1,109 @@
+"""Compares a result with its entry in a baseline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from memleak.gate.baselines import (
+    Baseline,
+    Entry,
+    compared_metrics,
+    emulated_card_of,
+    kind_of,
+    kind_of_result,
+)
+from memleak.gate.regressions import Change, changes_of, findings_of
+from memleak.model.results import TENSOR_METRICS, Result, decide
+from memleak.settings import Tolerance
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Everything that a comparison needs besides the result."""
+
+    baseline: Baseline
+    tolerances: Mapping[str, Tolerance]
+    torch_version: str
+    update_command: str
+    compares_emulated: bool = False  # with real figures, and with those of other emulated cards
+    _said: set[str] = field(default_factory=set, compare=False)  # notes that one result has for all
+
+    def entries_for(self, key: str, emulated_card: str | None) -> dict[str, Entry]:
+        """Return the entries that a run on this card, or on none, may be compared with, by kind of device."""
+        kinds = sorted(self.baseline.workloads.get(key, {}).items())  # a real entry comes before the emulated
+        found: dict[str, Entry] = {}
+        for kind, entry in kinds:
+            device = kind.partition(" ")[0]
+            if kind == kind_of(device, emulated_card) and entry.gpu == emulated_card:
+                found[device] = entry
+            elif self.compares_emulated:
+                found.setdefault(device, entry)
+        return found
+
+    def apply(
+        self, result: Result, key: str, ranks: int | None = None, *, gates_peaks: bool = True
+    ) -> Result:
+        """Add regressions and notes. What cannot be compared does not pass."""
+        if result.verdict not in ("pass", "fail"):
+            return result
+        entry = self.entries_for(key, emulated_card_of(result)).get(kind_of(result.device))
+        if obstacle := self._obstacle(result, key, entry, ranks):
+            return decide(result, doubt=f"{obstacle} Record it with: {self.update_command}")
+        assert entry is not None
+        changes = changes_of(result, entry, self.tolerances)
+        noted = [one for one in changes if one.has_risen and one.metric in TENSOR_METRICS and not gates_peaks]
+        findings = findings_of([one for one in changes if one not in noted], result, entry)
+        notes = [*self._remarks(result, entry, changes, noted), *self._changed_conditions(result, entry)]
+        draft = replace(
+            result, findings=result.findings + findings, notes=result.notes + notes, baseline=entry.metrics
+        )
+        return decide(replace(draft, update_command=self.update_command)) if findings else draft
+
+    def _remarks(self, result: Result, entry: Entry, changes: list[Change], noted: list[Change]) -> list[str]:
+        notes = []
+        if fallen := "; ".join(str(one) for one in changes if one.has_fallen):
+            notes.append(f"Improved: {fallen}. Lock it in with: {self.update_command}")
+        if noted:
+            notes.append(
+                f"{noted[0]}. This test checks for leaks. With a limit on a peak, a rise fails it too."
+            )
+        if new := [
+            one for one in compared_metrics(result) if one not in entry.metrics and one not in self._said
+        ]:
+            self._said.update(new)
+            notes.append(f"Not in the baseline yet: {', '.join(new)}. Add them with: {self.update_command}")
+        return notes
+
+    def _obstacle(self, result: Result, key: str, entry: Entry | None, ranks: int | None) -> str | None:
+        if entry is None:
+            if kinds := sorted(self.baseline.workloads.get(key, {})):
+                recorded = " and ".join(kinds)
+                missing = f"The baseline has {key} on {recorded}, but not on {kind_of_result(result)}."
+                is_near = any(kind.partition(" ")[0] == kind_of(result.device) for kind in kinds)
+                return missing + " Set compare-emulated to compare them all the same." * is_near
+            return f"The baseline has no entry for {key}."
+        if entry.probe != result.probe:
+            return f"The baseline comes from the {entry.probe} probe, this run from the {result.probe} probe."
+        if entry.ranks != ranks:
+            return f"The baseline was recorded on {entry.ranks} ranks, and this run has {ranks}."
+        if gone := [metric for metric in entry.metrics if metric not in result.metrics]:
+            return f"The baseline has {gone[0]}, which this run did not measure."
+        return (
+            None
+            if entry.metrics or not compared_metrics(result)
+            else f"The baseline has no metrics for {key}."
+        )
+
+    def _changed_conditions(self, result: Result, entry: Entry) -> list[str]:
+        is_same_torch = entry.torch == self.torch_version.partition("+")[0]  # older entries lack the build
+        conditions: dict[str, tuple[object, object]] = {
+            "torch": (self.torch_version if is_same_torch else entry.torch, self.torch_version),
+            "steps": (entry.steps, result.steps),
+            "threads": (entry.threads, result.threads),
+        }
+        if entry.emulated or result.emulated:
+            gpus = [f"an emulated {one.gpu}" if one.emulated else "a real one" for one in (entry, result)]
+            conditions["the GPU as"] = (gpus[0], gpus[1])
+        if kind_of(result.device) != "cuda":
+            conditions["CPU capability"] = (entry.cpu_capability, result.cpu_capability)
+        changed = ((name, then, now) for name, (then, now) in conditions.items() if then != now)
+        return ["The baseline was recorded with {} {}, and this run has {}.".format(*one) for one in changed]
