@@ -9,6 +9,7 @@ from memleak.render.grids import Column, Grid
 from memleak.render.wording import MOST_ROWS, short_path
 from memleak.system.text import printable
 
+OWN = "(itself)"  # the row for what a module holds beside its children
 _LEAST_SHARE = 0.02  # of the peak, for a module to have a row in a table
 _MOST_SOURCE = 70
 _PHASES = {
@@ -32,7 +33,7 @@ _RESERVED = {
 
 @dataclass
 class Branch:
-    """A module, with the bytes of all that is below it."""
+    """A module, with the bytes of all that is below it. Its children, if it has any, sum to those."""
 
     name: str
     bytes: int = 0
@@ -54,8 +55,11 @@ def module_tree(breakdown: Breakdown) -> list[Branch]:
 
 
 def _tidied(branches: list[Branch]) -> list[Branch]:
-    """Sort them, and join a module that holds nothing itself with its only child."""
+    """Sort them, give own bytes a row, and join a module that has none with its only child."""
     for branch in branches:
+        own = branch.bytes - sum(child.bytes for child in branch.children)
+        if branch.children and own:
+            branch.children.append(Branch(OWN, own))
         branch.children = _tidied(branch.children)
         if [child.bytes for child in branch.children] == [branch.bytes]:
             (only,) = branch.children
@@ -106,14 +110,17 @@ def category_grid(breakdown: Breakdown) -> Grid:
 def module_grid(breakdown: Breakdown) -> Grid:
     least = max(1, _LEAST_SHARE * breakdown.bytes)
 
-    def rows(branches: Sequence[Branch], indent: str) -> Iterator[tuple[str, int]]:
-        for branch in (branch for branch in branches if branch.bytes >= least):
+    def rows(branches: Sequence[Branch], total: int, indent: str) -> Iterator[tuple[str, int]]:
+        shown = [branch for branch in branches if branch.name != REST and branch.bytes >= least]
+        if all(branch.name == OWN for branch in shown):
+            return
+        for branch in shown:
             yield indent + branch.name, branch.bytes
-            yield from rows(branch.children, indent + "  ")
+            yield from rows(branch.children, branch.bytes, indent + "  ")
+        if rest := total - sum(branch.bytes for branch in shown):
+            yield indent + REST, rest
 
-    shown = [top for top in module_tree(breakdown) if top.name != REST and top.bytes >= least]
-    rest = breakdown.bytes - sum(top.bytes for top in shown)
-    return _grid("module", [*rows(shown, ""), *([(REST, rest)] if rest and shown else [])], breakdown)
+    return _grid("module", list(rows(module_tree(breakdown), breakdown.bytes, "")), breakdown)
 
 
 def line_grid(breakdown: Breakdown) -> Grid:

@@ -45,6 +45,18 @@ def test_the_tree_sums_children_into_parents_and_its_top_rows_to_the_peak():
     ]
 
 
+def test_the_rows_under_a_module_sum_to_it():
+    sizes = {"block": 600, "block.up": 200, "block.tiny": 5, "head": 190, "head.tiny": 5}
+    found = replace(BREAKDOWN, modules=[ModuleBytes(*row) for row in sizes.items()])
+    assert [row[:2] for row in module_grid(found).rows] == [
+        ("block", "805 B"),
+        ("  (itself)", "600 B"),
+        ("  up", "200 B"),
+        ("  (rest)", "5 B"),
+        ("head", "195 B"),
+    ]
+
+
 def test_the_mark_of_the_peak_lies_on_the_top_layer():
     drawing = drawing_of(BREAKDOWN)
     x, y, _ = drawing.peak
