@@ -1,4 +1,4 @@
-"""What the HTML page draws for a workload: series by step, and bars that compare its variants."""
+"""What the HTML page draws for a workload: its series by step, with a curve for each variant."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from memleak.model.results import Result, Series
 from memleak.model.units import format_bytes, parse_size
 from memleak.render.axis import Axis
 from memleak.render.trends import faulty_series
-from memleak.render.wording import metric_label, metric_value, split_variant, title_of
+from memleak.render.wording import split_variant, title_of
 from memleak.system.text import printable
 
 # A point takes about 30 bytes, so curves share a budget. None needs more points than a chart has pixels.
@@ -66,21 +66,6 @@ class Chart:
         x_margin, y_margin = 0 if len(steps) > 1 else 0.5, max((high - low) // 16, 1)
         y = Axis(high + y_margin, low - y_margin if low else 0)
         return Axis(steps[0] - x_margin, steps[-1] + x_margin), y
-
-
-@dataclass(frozen=True)
-class Bar:
-    label: str
-    caption: str
-    segments: list[tuple[str, float]]  # a CSS colour, and a width in percent
-    limit: float | None = None  # in percent
-
-
-@dataclass(frozen=True)
-class BarChart:
-    title: str
-    bars: list[Bar]
-    legend: list[tuple[str, str]]  # a CSS colour and its meaning
 
 
 def variants_of(results: Sequence[Result]) -> list[Variant]:
@@ -162,64 +147,3 @@ def _baseline(result: Result, series: Series) -> float | None:
     """Where the series would end if it held the baseline's resident bytes."""
     change = result.metrics.get("resident_bytes", math.nan) - result.baseline.get("resident_bytes", math.nan)
     return series.values[-1] - change if series is result.series[0] and math.isfinite(change) else None
-
-
-def bar_charts(variants: Sequence[Variant]) -> list[BarChart]:
-    """Compare each metric that broke a limit, and show what checkpoints hold."""
-    broken = dict.fromkeys(f.metric for variant in variants for f in variant.result.findings if f.metric)
-    charts = [*(_metric_bars(variants, metric) for metric in broken), _checkpoint_bars(variants)]
-    charts += [_fit_bars(one) for one in variants if "fit_runs" in one.result.metrics and one.result.tables]
-    return [chart for chart in charts if chart.bars]
-
-
-def _metric_bars(variants: Sequence[Variant], metric: str) -> BarChart:
-    rows: list[tuple[str, str, float, float | None]] = []
-    for variant in variants:
-        result = variant.result
-        limit = next((finding.limit for finding in result.findings if finding.metric == metric), None)
-        if metric in result.metrics:
-            rows.append((variant.label, variant.colour, result.metrics[metric], limit))
-        if metric in result.baseline:
-            rows.append((f"{variant.label}, baseline", "var(--faint)", result.baseline[metric], None))
-    full = max((n for row in rows for n in row[2:] if n is not None and math.isfinite(n)), default=0)
-    bars = []
-    for label, colour, value, limit in rows:
-        caption = ", limit ".join(metric_value(metric, n) for n in (value, limit) if n is not None)
-        mark = None if limit is None else _percent(limit, full)
-        bars.append(Bar(label, caption, [(colour, _percent(value, full))], mark))
-    title = metric_label(metric)
-    return BarChart(title.capitalize() if metric.endswith("_bytes") else title, bars, [])
-
-
-def _fit_bars(variant: Variant) -> BarChart:
-    """The peak against the value that `fit` tried. A run that broke off has no peak, and so no bar."""
-    table, room = variant.result.tables[0], variant.result.metrics.get("room_bytes")
-    runs = [(row[0], row[1] if isinstance(row[1], int) else 0, row[-1]) for row in table.rows if len(row) > 2]
-    full, bars = max([room or 0, *(peak for _, peak, _ in runs)]), []
-    for value, peak, end in runs:
-        caption = printable(f"{format_bytes(peak)}, {end}" if peak else str(end))
-        colour = "var(--used)" if end == "fits" else "var(--wasted)"
-        mark = _percent(room, full) if room else None
-        bars.append(Bar(printable(str(value)), caption, [(colour, _percent(peak, full))], mark))
-    return BarChart(printable(" on ".join(filter(None, [table.title, variant.result.gpu]))), bars, [])
-
-
-def _checkpoint_bars(variants: Sequence[Variant]) -> BarChart:
-    legend = [("var(--used)", "used"), ("var(--wasted)", "wasted"), ("var(--faint)", "rest of the file")]
-    rows = []
-    for variant in variants:
-        metrics = variant.result.metrics
-        used, wasted = metrics.get("tensor_bytes", math.nan), metrics.get("wasted_bytes", math.nan)
-        if math.isfinite(used + wasted):
-            # A compressed file can be smaller than what it stores.
-            rows.append((variant.label, used, wasted, max(0, metrics.get("file_bytes", 0) - used - wasted)))
-    full = max((sum(row[1:]) for row in rows), default=0)
-    bars = []
-    for label, *sizes in rows:
-        segments = [(colour, _percent(size, full)) for (colour, _), size in zip(legend, sizes, strict=True)]
-        bars.append(Bar(label, f"{format_bytes(sizes[0])} used, {format_bytes(sizes[1])} wasted", segments))
-    return BarChart("Checkpoint bytes", bars, legend)
-
-
-def _percent(value: float, full: float) -> float:
-    return round(min(max(100 * value / full, 0), 100), 2) if full > 0 and not math.isnan(value) else 0

@@ -7,7 +7,8 @@ import jinja2
 from memleak.model.results import Report, Result
 from memleak.model.units import format_bytes
 from memleak.render import peaks, timeline, wording
-from memleak.render.charts import BarChart, Chart, Variant, bar_charts, step_charts, variants_of
+from memleak.render.bars import BarChart, bar_charts
+from memleak.render.charts import Chart, Variant, step_charts, variants_of
 from memleak.render.details import details_of
 from memleak.render.grids import metrics_grid, verdict_grids
 from memleak.system.text import printable

@@ -7,7 +7,8 @@ from render.samples import MIB, growth, healthy, leaking, series
 
 from memleak.model.results import Finding
 from memleak.render.axis import Axis
-from memleak.render.charts import bar_charts, step_charts, variants_of
+from memleak.render.bars import bar_charts
+from memleak.render.charts import step_charts, variants_of
 
 
 def charts_of(*results):
