@@ -8,12 +8,15 @@ from itertools import pairwise
 from memleak.model.results import Result, Series
 from memleak.model.units import format_bytes, parse_size
 from memleak.render.axis import Axis
+from memleak.render.colours import colours
+from memleak.render.listing import Listing, listing_of
 from memleak.render.trends import faulty_series
 from memleak.render.wording import split_variant, title_of
 from memleak.system.text import printable
 
 # A point takes about 30 bytes, so curves share a budget. None needs more points than a chart has pixels.
 _PAGE_POINTS, _FEWEST_POINTS, _MOST_POINTS = 10_000, 200, 1000
+_PAGE_CELLS = 6000  # of the tables of samples, at about 18 bytes each
 _SERIES_TITLES = {
     "tensor": "Tensor memory",
     "collected": "Tensor memory held by cycles",
@@ -27,8 +30,6 @@ _SERIES_TITLES = {
     "process": "Child processes",
     "checkpoint": "Checkpoint size",
 }
-_COLOURS_WITH_FINDINGS = ("#e5484d", "#e8890c", "#c44fc9", "#a9744f")
-_COLOURS_WITHOUT = ("#1f9d6b", "#3b82f6", "#12a5b8", "#8578e6")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Curve:
     values: list[int]
     strides: list[int]  # steps between the samples on the straight line that ends at each point
     baseline: float | None
+    is_at_fault: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Chart:
     scale: float  # bytes in that unit
     from_zero: bool
     curves: list[Curve]
+    listing: Listing
 
     def axes(self) -> tuple[Axis, Axis]:
         """The axis of steps, and that of values."""
@@ -71,6 +74,7 @@ class Chart:
 def variants_of(results: Sequence[Result]) -> list[Variant]:
     """Label and colour the results of one workload."""
     variants: list[Variant] = []
+    warm, cool = colours(has_findings=True), colours(has_findings=False)
     one_name = len({result.name for result in results}) == 1
     for result in results:
         workload, variant = split_variant(result.name)
@@ -78,9 +82,7 @@ def variants_of(results: Sequence[Result]) -> list[Variant]:
             label = f"rank {result.rank}"
         else:
             label = title_of(result).removeprefix(f"{workload}:" if variant else "")
-        colours = _COLOURS_WITH_FINDINGS if result.findings else _COLOURS_WITHOUT
-        taken = sum(other.colour in colours for other in variants)
-        variants.append(Variant(result, label, colours[taken % len(colours)]))
+        variants.append(Variant(result, label, next(warm if result.findings else cool)))
     return variants
 
 
@@ -96,16 +98,17 @@ def step_charts(variants: Sequence[Variant], share_of_page: float = 1) -> list[C
                 if _key(series) == key and series.steps and series.values:
                     groups.setdefault(key if index else None, []).append((variant, series))
     shown = [members for key, members in groups.items() if key is None or key in at_fault]
-    points = int(_PAGE_POINTS * share_of_page / max(sum(map(len, shown)), 1))
+    share = share_of_page / max(sum(map(len, shown)), 1)
     faulty = [any(_key(s) in at_fault for _, s in group) for group in shown]
-    return [_chart(group, is_faulty, points) for group, is_faulty in zip(shown, faulty, strict=True)]
+    return [_chart(group, is_faulty, share) for group, is_faulty in zip(shown, faulty, strict=True)]
 
 
 def _key(series: Series) -> tuple[str | None, ...]:
     return series.name, series.device, series.process, series.phase
 
 
-def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -> Chart:
+def _chart(members: list[tuple[Variant, Series]], at_fault: bool, share: float) -> Chart:
+    """`share` is that of each curve in the page."""
     first = members[0][1]
     devices = ", ".join(dict.fromkeys(series.device for _, series in members))
     title = _SERIES_TITLES.get(first.name, first.name) + ("" if devices == "host" else f" on {devices}")
@@ -116,8 +119,10 @@ def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -
     # The unit is small enough for the rise to show within a few decimals.
     size = min(high, 1024 * (high - low)) if fitted else high
     unit = format_bytes(size).split()[1] if first.unit == "bytes" else ""
-    curves = [_curve(*member, min(max(points, _FEWEST_POINTS), _MOST_POINTS)) for member in members]
-    return Chart(printable(title), unit, parse_size(f"1{unit}"), not fitted, curves)
+    points = min(max(int(_PAGE_POINTS * share), _FEWEST_POINTS), _MOST_POINTS)
+    curves = [_curve(*member, points) for member in members]
+    listing = listing_of([series for _, series in members], int(_PAGE_CELLS * share * len(members)))
+    return Chart(printable(title), unit, parse_size(f"1{unit}"), not fitted, curves, listing)
 
 
 def _curve(variant: Variant, series: Series, most_points: int) -> Curve:
@@ -125,7 +130,9 @@ def _curve(variant: Variant, series: Series, most_points: int) -> Curve:
     if len(corners := _corners(samples)) > most_points:
         corners = _corners(_thinned(samples, most_points))
     steps, values, strides = map(list, zip(*corners, strict=True))
-    return Curve(variant.label, variant.colour, steps, values, strides, _baseline(variant.result, series))
+    baseline = _baseline(variant.result, series)
+    is_at_fault = any(series is one for one in faulty_series(variant.result))
+    return Curve(variant.label, variant.colour, steps, values, strides, baseline, is_at_fault)
 
 
 def _corners(samples: list[tuple[int, int]]) -> list[tuple[int, int, int]]:

@@ -11,6 +11,7 @@ from memleak.render.bars import BarChart, bar_charts
 from memleak.render.charts import Chart, Variant, step_charts, variants_of
 from memleak.render.details import details_of
 from memleak.render.grids import metrics_grid, verdict_grids
+from memleak.render.strokes import strokes_of
 from memleak.system.text import printable
 
 
@@ -24,7 +25,7 @@ class _Workload:
 
 def render(report: Report) -> str:
     workloads = _workloads(report.results)
-    numbers = {id(v.result): number for number, w in enumerate(workloads, start=1) for v in w.variants}
+    anchors = _anchors(workloads)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("memleak.render", "."),
         autoescape=True,
@@ -39,6 +40,7 @@ def render(report: Report) -> str:
         peaks.module_tree,
         peaks.line_grid,
         peaks.share_of,
+        strokes_of,
         timeline.drawing_of,
         timeline.legend_of,
     )
@@ -49,11 +51,20 @@ def render(report: Report) -> str:
         environment=wording.environment_of(report),
         verdicts=verdict_grids(report.results),
         workloads=workloads,
-        number_of=lambda result: numbers[id(result)],
+        anchor_of=lambda result: anchors[id(result)],
         status_of=wording.status_of,
         details_of=details_of,
         metrics_grid=metrics_grid,
     )
+
+
+def _anchors(workloads: list[_Workload]) -> dict[int, str]:
+    """Where the link to each result goes, by its `id`. One that has a section to itself gets all of it."""
+    return {
+        id(variant.result): f"workload-{number}" + (f"-{place}" if len(workload.variants) > 1 else "")
+        for number, workload in enumerate(workloads, start=1)
+        for place, variant in enumerate(workload.variants, start=1)
+    }
 
 
 def _workloads(results: list[Result]) -> list[_Workload]:

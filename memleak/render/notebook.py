@@ -18,7 +18,7 @@ _HUES: dict[Tone, str] = {
 }
 _LINE = "display: block; padding-left: 15ch; text-indent: -15ch"  # a long one wraps beside its label
 _CELL = "padding: 2px 8px; text-align:"
-_BADGE = "color: #fff; padding: 1px 8px; border-radius: 5px; margin-right: 8px"
+_BADGE = "color: #fff; padding: 1px 8px; border-radius: 5px; margin-right: 4px"
 
 
 def embed(result: Result) -> str:
@@ -27,7 +27,7 @@ def embed(result: Result) -> str:
     lines = (str(line).removeprefix(INDENT) for line in (*detail_lines(details), *circumstance_lines(result)))
     text = "".join(f'<span style="{_LINE}">{escape(line)}</span>' for line in lines)
     parts = [
-        f'<div style="font-weight: 600">{badge}{escape(title_of(result))}</div>',
+        f'<div style="font-weight: 600">{badge} {escape(title_of(result))}</div>',
         f'<pre style="white-space: pre-wrap; margin: 8px 0">{text}</pre>',
         *map(_table, details.grids),
     ]

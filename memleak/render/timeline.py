@@ -11,15 +11,20 @@ from memleak.system.text import printable
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 # What stays through the step lies at the bottom.
 _STACKED = ("parameters", "optimizer", "other", "gradients", "activations", "temporaries", "workspaces")
-_NARROWEST_LABEL = 9
 
 
 @dataclass(frozen=True)
 class Drawing:
     layers: list[tuple[str, str]]  # a category, and the points of its polygon
-    phases: list[tuple[float, float, str]]  # start, width and name, which a narrow one goes without
+    phases: list[tuple[float, float, str]]  # start, width and name
     levels: list[tuple[float, str]]
-    peak: tuple[float, float, str]
+    peak: tuple[float, float, str]  # its place from the left and from the top, and its label
+    peak_phase: str
+
+    @property
+    def lanes(self) -> list[str]:
+        """A phase has a lane to itself, so that it has room for its name however short it is."""
+        return list(dict.fromkeys(name for _, _, name in self.phases))
 
 
 def legend_of(breakdown: Breakdown) -> list[tuple[str, int]]:
@@ -51,11 +56,13 @@ def drawing_of(breakdown: Breakdown) -> Drawing | None:
     phases, start = [], 0
     for phase, points in groupby(timeline.phases):
         length = len(list(points))
-        if phase != "other":
-            width = x.percent(length)
-            phases.append((x.percent(start), width, printable(phase) * (width >= _NARROWEST_LABEL)))
+        phases.append((x.percent(start), x.percent(length), printable(phase)))
         start += length
     power = min(len(_UNITS) - 1, (highest.bit_length() - 1) // 10)
     levels = [(at, f"{label} {_UNITS[power]}") for at, label in y.ticks(6, 1024**power)]
-    peak = (x.percent(timeline.peak + 0.5), y.percent(breakdown.bytes), format_bytes(breakdown.bytes))
-    return Drawing(layers, phases, levels, peak)
+    phase = printable(timeline.phases[timeline.peak])
+    event = "out of memory at" if breakdown.moment == "out-of-memory" else "peak"
+    where = "outside any model" if phase == "other" else f"in {phase}"
+    label = f"{event} {format_bytes(breakdown.bytes)} {where}"
+    peak = (x.percent(timeline.peak + 0.5), y.percent(breakdown.bytes), label)
+    return Drawing(layers, phases, levels, peak, phase)

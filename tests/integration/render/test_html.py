@@ -165,7 +165,7 @@ def test_a_curve_that_would_hide_another_is_dashed(first, dashed):
 def test_the_page_refers_to_nothing_outside_itself(source):
     page = Page(source)
     targets = {attributes.get(name) for _, attributes in page.elements for name in ("src", "href")}
-    anchors = {f"#{section['id']}" for section in page.tagged("section")}
+    anchors = {f"#{attributes['id']}" for _, attributes in page.elements if "id" in attributes}
     assert targets - anchors == {None, "data:,"}
     assert any("default-src 'none'" in meta.get("content", "") for meta in page.tagged("meta"))
 
@@ -192,7 +192,8 @@ def test_user_text_stays_text(source):
 
 def test_variants_share_a_section():
     page = Page(html.render(report(leaking(series=[]), healthy("other", series=[]), healthy(series=[]))))
-    assert [link["href"] for link in page.tagged("a")] == ["#workload-1", "#workload-2", "#workload-1"]
+    assert [link["href"] for link in page.tagged("a")] == ["#workload-1-1", "#workload-2", "#workload-1-2"]
+    assert [section["id"] for section in page.tagged("section")] == ["verdicts", "workload-1", "workload-2"]
 
 
 @pytest.mark.parametrize("results", [[], [samples.bloated()]])

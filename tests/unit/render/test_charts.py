@@ -5,10 +5,12 @@ import pytest
 from render import samples
 from render.samples import MIB, growth, healthy, leaking, series
 
-from memleak.model.results import Finding
+from memleak.model.results import Finding, Table
 from memleak.render.axis import Axis
 from memleak.render.bars import bar_charts
 from memleak.render.charts import step_charts, variants_of
+from memleak.render.listing import listing_of
+from memleak.render.strokes import strokes_of
 
 
 def charts_of(*results):
@@ -130,3 +132,70 @@ def test_checkpoint_bars_share_a_scale():
     fixed = healthy("a:fixed", metrics={"file_bytes": 250, "tensor_bytes": 200, "wasted_bytes": 0})
     (chart,) = bar_charts(variants_of([faulty, fixed]))
     assert [[width for _, width in bar.segments] for bar in chart.bars] == [[20, 75, 5], [20, 0, 5]]
+
+
+def test_sixty_four_ranks_have_a_colour_each():
+    for make in (leaking, healthy):
+        assert len({one.colour for one in variants_of([make(rank=rank) for rank in range(64)])}) == 64
+
+
+def test_curves_that_only_end_together_stay_solid():
+    falling = series(-8, start=MIB + 8 * 135), series(-4096, start=MIB + 4096 * 135)
+    (chart,) = charts_of(*(healthy(f"a:{n}", series=[one]) for n, one in enumerate(falling)))
+    assert [stroke.dashes for stroke in strokes_of(chart)] == ["", ""]
+
+
+def test_ranks_that_leak_alike_take_turns_on_the_line_of_the_longest():
+    results = [leaking(rank=rank, series=[series(MIB, steps=n)]) for rank, n in enumerate([50, 128, 90])]
+    strokes = strokes_of(charts_of(*results)[0])
+    assert [(one.curve.label, one.dashes, one.offset) for one in strokes] == [
+        ("rank 1", "", 0),
+        ("rank 2", "9 18", 0),
+        ("rank 0", "9 18", 9),
+    ]
+
+
+def test_a_level_stretch_is_one_row_and_a_missing_sample_an_empty_cell():
+    listing = listing_of([series(start=5000, steps=2000), series(start=7, steps=3)], 0)
+    assert listing.rows == [["-7 to 3", "5,000", "7"], ["4 to 2,000", "5,000", ""]]
+    assert listing.listed == listing.sampled == 2008
+
+
+def test_a_long_listing_has_round_steps_extremes_and_the_samples_of_a_sparse_series():
+    long = series(1, steps=8000)
+    long.values[4321], long.values[77] = 9 * MIB, 1
+    sparse = replace(series(), steps=[3, 777, 4099], values=[10, 20, 30])
+    listing = listing_of([long, sparse], 150)
+    rows = {int(step.replace(",", "")): cells for step, *cells in listing.rows}
+    assert set(rows) == {-7, 3, 70, 777, 4099, 4314, *range(0, 8001, 200)}
+    assert all(cells[0] == f"{long.values[step + 7]:,}" for step, cells in rows.items())
+    assert [cells[1] for cells in rows.values() if cells[1]] == ["10", "20", "30"]
+    assert (listing.listed, listing.sampled) == (len(rows), 8008)
+
+
+def searched(name, columns, rows, **metrics):
+    table = Table("Peak by n", ["n", *columns, "run"], rows)
+    return healthy(name, metrics={"fit_runs": len(rows), **metrics}, tables=[table])
+
+
+def test_runs_under_a_limit_give_their_share_of_it_and_a_failed_one_has_no_bar():
+    rows = [[9, "", "", "failed"], [5, 1000, "125.0%", "over the limit"], [4, 500, "62.5%", "fits"]]
+    (chart,) = bar_charts(variants_of([searched("a", ["peak_bytes", "of the limit"], rows)]))
+    assert [(bar.label, bar.caption, [width for _, width in bar.segments]) for bar in chart.bars] == [
+        ("n=9", "failed", []),
+        ("n=5", "1000 B peak, 125.0% of the limit, over the limit", [100]),
+        ("n=4", "500 B peak, 62.5% of the limit, fits", [50]),
+    ]
+    assert ([meaning for _, meaning in chart.legend], chart.mark) == (["peak", "over the limit"], "")
+
+
+def test_capacities_that_round_alike_get_titles_of_their_own():
+    rows = [[1, MIB, 2 * MIB, "fits"]]
+    results = [
+        searched("a", ["peak_bytes", "reserved_bytes"], rows, room_bytes=n * MIB) for n in (8192, 8193)
+    ]
+    charts = bar_charts(variants_of([replace(one, emulated=True, gpu="t4") for one in results]))
+    assert [chart.title for chart in charts] == [
+        "Peak by n on t4 with 8 GiB",
+        "Peak by n on t4 with 8 GiB (8,590,983,168 B)",
+    ]
