@@ -1,4 +1,4 @@
-"""What the HTML page draws for a workload: series by step, and bars that compare its variants."""
+"""What the HTML page draws for a workload: its series by step, with a curve for each variant."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,15 @@ from itertools import pairwise
 from memleak.model.results import Result, Series
 from memleak.model.units import format_bytes, parse_size
 from memleak.render.axis import Axis
+from memleak.render.colours import colours
+from memleak.render.listing import Listing, listing_of
 from memleak.render.trends import faulty_series
-from memleak.render.wording import metric_label, metric_value, split_variant, title_of
+from memleak.render.wording import split_variant, title_of
 from memleak.system.text import printable
 
 # A point takes about 30 bytes, so curves share a budget. None needs more points than a chart has pixels.
 _PAGE_POINTS, _FEWEST_POINTS, _MOST_POINTS = 10_000, 200, 1000
+_PAGE_CELLS = 6000  # of the tables of samples, at about 18 bytes each
 _SERIES_TITLES = {
     "tensor": "Tensor memory",
     "collected": "Tensor memory held by cycles",
@@ -27,8 +30,6 @@ _SERIES_TITLES = {
     "process": "Child processes",
     "checkpoint": "Checkpoint size",
 }
-_COLOURS_WITH_FINDINGS = ("#e5484d", "#e8890c", "#c44fc9", "#a9744f")
-_COLOURS_WITHOUT = ("#1f9d6b", "#3b82f6", "#12a5b8", "#8578e6")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Curve:
     values: list[int]
     strides: list[int]  # steps between the samples on the straight line that ends at each point
     baseline: float | None
+    is_at_fault: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Chart:
     scale: float  # bytes in that unit
     from_zero: bool
     curves: list[Curve]
+    listing: Listing
 
     def axes(self) -> tuple[Axis, Axis]:
         """The axis of steps, and that of values."""
@@ -68,24 +71,10 @@ class Chart:
         return Axis(steps[0] - x_margin, steps[-1] + x_margin), y
 
 
-@dataclass(frozen=True)
-class Bar:
-    label: str
-    caption: str
-    segments: list[tuple[str, float]]  # a CSS colour, and a width in percent
-    limit: float | None = None  # in percent
-
-
-@dataclass(frozen=True)
-class BarChart:
-    title: str
-    bars: list[Bar]
-    legend: list[tuple[str, str]]  # a CSS colour and its meaning
-
-
 def variants_of(results: Sequence[Result]) -> list[Variant]:
     """Label and colour the results of one workload."""
     variants: list[Variant] = []
+    warm, cool = colours(has_findings=True), colours(has_findings=False)
     one_name = len({result.name for result in results}) == 1
     for result in results:
         workload, variant = split_variant(result.name)
@@ -93,9 +82,7 @@ def variants_of(results: Sequence[Result]) -> list[Variant]:
             label = f"rank {result.rank}"
         else:
             label = title_of(result).removeprefix(f"{workload}:" if variant else "")
-        colours = _COLOURS_WITH_FINDINGS if result.findings else _COLOURS_WITHOUT
-        taken = sum(other.colour in colours for other in variants)
-        variants.append(Variant(result, label, colours[taken % len(colours)]))
+        variants.append(Variant(result, label, next(warm if result.findings else cool)))
     return variants
 
 
@@ -111,16 +98,17 @@ def step_charts(variants: Sequence[Variant], share_of_page: float = 1) -> list[C
                 if _key(series) == key and series.steps and series.values:
                     groups.setdefault(key if index else None, []).append((variant, series))
     shown = [members for key, members in groups.items() if key is None or key in at_fault]
-    points = int(_PAGE_POINTS * share_of_page / max(sum(map(len, shown)), 1))
+    share = share_of_page / max(sum(map(len, shown)), 1)
     faulty = [any(_key(s) in at_fault for _, s in group) for group in shown]
-    return [_chart(group, is_faulty, points) for group, is_faulty in zip(shown, faulty, strict=True)]
+    return [_chart(group, is_faulty, share) for group, is_faulty in zip(shown, faulty, strict=True)]
 
 
 def _key(series: Series) -> tuple[str | None, ...]:
     return series.name, series.device, series.process, series.phase
 
 
-def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -> Chart:
+def _chart(members: list[tuple[Variant, Series]], at_fault: bool, share: float) -> Chart:
+    """`share` is that of each curve in the page."""
     first = members[0][1]
     devices = ", ".join(dict.fromkeys(series.device for _, series in members))
     title = _SERIES_TITLES.get(first.name, first.name) + ("" if devices == "host" else f" on {devices}")
@@ -131,8 +119,10 @@ def _chart(members: list[tuple[Variant, Series]], at_fault: bool, points: int) -
     # The unit is small enough for the rise to show within a few decimals.
     size = min(high, 1024 * (high - low)) if fitted else high
     unit = format_bytes(size).split()[1] if first.unit == "bytes" else ""
-    curves = [_curve(*member, min(max(points, _FEWEST_POINTS), _MOST_POINTS)) for member in members]
-    return Chart(printable(title), unit, parse_size(f"1{unit}"), not fitted, curves)
+    points = min(max(int(_PAGE_POINTS * share), _FEWEST_POINTS), _MOST_POINTS)
+    curves = [_curve(*member, points) for member in members]
+    listing = listing_of([series for _, series in members], int(_PAGE_CELLS * share * len(members)))
+    return Chart(printable(title), unit, parse_size(f"1{unit}"), not fitted, curves, listing)
 
 
 def _curve(variant: Variant, series: Series, most_points: int) -> Curve:
@@ -140,7 +130,9 @@ def _curve(variant: Variant, series: Series, most_points: int) -> Curve:
     if len(corners := _corners(samples)) > most_points:
         corners = _corners(_thinned(samples, most_points))
     steps, values, strides = map(list, zip(*corners, strict=True))
-    return Curve(variant.label, variant.colour, steps, values, strides, _baseline(variant.result, series))
+    baseline = _baseline(variant.result, series)
+    is_at_fault = any(series is one for one in faulty_series(variant.result))
+    return Curve(variant.label, variant.colour, steps, values, strides, baseline, is_at_fault)
 
 
 def _corners(samples: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
@@ -162,64 +154,3 @@ def _baseline(result: Result, series: Series) -> float | None:
     """Where the series would end if it held the baseline's resident bytes."""
     change = result.metrics.get("resident_bytes", math.nan) - result.baseline.get("resident_bytes", math.nan)
     return series.values[-1] - change if series is result.series[0] and math.isfinite(change) else None
-
-
-def bar_charts(variants: Sequence[Variant]) -> list[BarChart]:
-    """Compare each metric that broke a limit, and show what checkpoints hold."""
-    broken = dict.fromkeys(f.metric for variant in variants for f in variant.result.findings if f.metric)
-    charts = [*(_metric_bars(variants, metric) for metric in broken), _checkpoint_bars(variants)]
-    charts += [_fit_bars(one) for one in variants if "fit_runs" in one.result.metrics and one.result.tables]
-    return [chart for chart in charts if chart.bars]
-
-
-def _metric_bars(variants: Sequence[Variant], metric: str) -> BarChart:
-    rows: list[tuple[str, str, float, float | None]] = []
-    for variant in variants:
-        result = variant.result
-        limit = next((finding.limit for finding in result.findings if finding.metric == metric), None)
-        if metric in result.metrics:
-            rows.append((variant.label, variant.colour, result.metrics[metric], limit))
-        if metric in result.baseline:
-            rows.append((f"{variant.label}, baseline", "var(--faint)", result.baseline[metric], None))
-    full = max((n for row in rows for n in row[2:] if n is not None and math.isfinite(n)), default=0)
-    bars = []
-    for label, colour, value, limit in rows:
-        caption = ", limit ".join(metric_value(metric, n) for n in (value, limit) if n is not None)
-        mark = None if limit is None else _percent(limit, full)
-        bars.append(Bar(label, caption, [(colour, _percent(value, full))], mark))
-    title = metric_label(metric)
-    return BarChart(title.capitalize() if metric.endswith("_bytes") else title, bars, [])
-
-
-def _fit_bars(variant: Variant) -> BarChart:
-    """The peak against the value that `fit` tried. A run that broke off has no peak, and so no bar."""
-    table, room = variant.result.tables[0], variant.result.metrics.get("room_bytes")
-    runs = [(row[0], row[1] if isinstance(row[1], int) else 0, row[-1]) for row in table.rows if len(row) > 2]
-    full, bars = max([room or 0, *(peak for _, peak, _ in runs)]), []
-    for value, peak, end in runs:
-        caption = printable(f"{format_bytes(peak)}, {end}" if peak else str(end))
-        colour = "var(--used)" if end == "fits" else "var(--wasted)"
-        mark = _percent(room, full) if room else None
-        bars.append(Bar(printable(str(value)), caption, [(colour, _percent(peak, full))], mark))
-    return BarChart(printable(" on ".join(filter(None, [table.title, variant.result.gpu]))), bars, [])
-
-
-def _checkpoint_bars(variants: Sequence[Variant]) -> BarChart:
-    legend = [("var(--used)", "used"), ("var(--wasted)", "wasted"), ("var(--faint)", "rest of the file")]
-    rows = []
-    for variant in variants:
-        metrics = variant.result.metrics
-        used, wasted = metrics.get("tensor_bytes", math.nan), metrics.get("wasted_bytes", math.nan)
-        if math.isfinite(used + wasted):
-            # A compressed file can be smaller than what it stores.
-            rows.append((variant.label, used, wasted, max(0, metrics.get("file_bytes", 0) - used - wasted)))
-    full = max((sum(row[1:]) for row in rows), default=0)
-    bars = []
-    for label, *sizes in rows:
-        segments = [(colour, _percent(size, full)) for (colour, _), size in zip(legend, sizes, strict=True)]
-        bars.append(Bar(label, f"{format_bytes(sizes[0])} used, {format_bytes(sizes[1])} wasted", segments))
-    return BarChart("Checkpoint bytes", bars, legend)
-
-
-def _percent(value: float, full: float) -> float:
-    return round(min(max(100 * value / full, 0), 100), 2) if full > 0 and not math.isnan(value) else 0
