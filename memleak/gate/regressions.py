@@ -22,6 +22,7 @@ _SCALES = {
     "activation_bytes": ("other_bytes", HOST_PEAK, *_TOTALS),
     "file_bytes": _OF_FILES,
 }
+_HOST_BYTES = 2**20  # checkpointing alone keeps 5 KiB of random state there for each layer
 _LEEWAY = 1.25  # times what a cause accounts for
 
 
@@ -58,6 +59,8 @@ class Change:
 
 def _margin(metric: str, before: float, tolerances: Mapping[str, Tolerance]) -> float:
     default = tolerances.get("default", DEFAULT_TOLERANCE)
+    if metric == HOST_PEAK and "default" not in tolerances:
+        default = replace(default, absolute=_HOST_BYTES)
     # An allowance of some KiB would hide any change in an error rate.
     tolerance = tolerances.get(metric, default if metric.endswith("_bytes") else replace(default, absolute=0))
     return max(tolerance.relative * abs(before), tolerance.absolute)

@@ -91,7 +91,8 @@ def details_of(
     traceback = printable_lines(result.traceback) if result.traceback else []
     grids = [table_grid(table) for table in result.tables if table.rows and table.columns]
     if has_regressed(result) and not draws_peak:  # the views of one peak would not show what changed
-        grids.append(replace(metrics_grid(result), title="Against the baseline"))
+        compared = {name: value for name, value in result.metrics.items() if name in result.baseline}
+        grids.append(replace(metrics_grid(replace(result, metrics=compared)), title="Against the baseline"))
     elif breakdown := result.breakdown:
         remarks.append(_prose("breakdown", peaks.sentence_of(breakdown)))
         remarks += [_prose("reserved", text) for text in [peaks.reserved_of(breakdown)] if text]

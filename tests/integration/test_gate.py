@@ -279,9 +279,9 @@ HOSTED = """
 def test_tensors_on_the_host_beside_a_card(tmp_path):
     arguments = ["--device", "cuda", "--steps", 32, f"{write(tmp_path / 'work.py', HOSTED)}:train"]
     assert measured("gate", "--update", *arguments, cwd=tmp_path, env={"SIZE": "0"}).code == 0
-    finding = only_finding(measured("gate", *arguments, cwd=tmp_path, env={"SIZE": "262144"}).result)
-    assert finding["message"].startswith("Tensors on the host rose from") and finding["value"] >= 2**20
-    assert [(site["line"], site["bytes"]) for site in finding["sites"]] == [(3, 2**20)]
+    finding = only_finding(measured("gate", *arguments, cwd=tmp_path, env={"SIZE": "1048576"}).result)
+    assert finding["message"].startswith("Tensors on the host rose from") and finding["value"] >= 2**22
+    assert [(site["line"], site["bytes"]) for site in finding["sites"]] == [(3, 2**22)]
 
 
 def test_another_torch_is_noted():

@@ -168,7 +168,7 @@ def test_a_result_in_a_notebook_is_copied_with_its_spaces(browser):
     assert text.startswith("FAIL train.py:faulty Tensor memory") and "train.py:31 512 MiB" in text
 
 
-@pytest.mark.parametrize("width", [PHONE, 700, 900])
+@pytest.mark.parametrize("width", [PHONE, 700, 900, 1000])
 def test_every_figure_of_the_verdicts_is_in_view_on_a_narrow_screen(browser, width):
     long = healthy(
         "tests/test_" + "long_" * 20 + ".py::test_step", device="cuda:0", emulated=True, gpu="a100-80gb"

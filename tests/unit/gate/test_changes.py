@@ -136,3 +136,8 @@ def test_a_cause_takes_in_only_the_rises_that_it_can_account_for(now, causes):
     (compared,) = compare_results([result(metrics=old)], [result(metrics=new)], {})
     found = {one.metric[:-6]: [name[:-6] for name in one.moved_with] for one in compared.findings}
     assert found == causes
+
+
+def test_the_random_state_that_checkpointing_keeps_on_the_host_is_no_regression():
+    old, new = (result(metrics={"host_peak_bytes": size}) for size in (104, 104 + 80 * 5056))
+    assert compare_results([old], [new], {})[0].verdict == "pass"
