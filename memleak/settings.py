@@ -161,8 +161,9 @@ def _tolerance(value: Any) -> Tolerance:
 
 
 def _command(value: Any) -> list[str]:
+    text = _text(value)
     try:
-        words = shlex.split(_text(value))
+        words = shlex.split(text)
     except ValueError as error:
         raise UsageError(f"{value!r} cannot be split into arguments: {str(error).lower()}.") from None
     if words == ["-m"]:
@@ -243,6 +244,10 @@ def load_settings(start: Path | None = None) -> Settings:
                 known = [name.replace("_", "-") for name in _PARSERS]
                 raise UsageError(f"Unknown key {key!r}. {suggest(key, known)}")
         settings = Settings().updated(**{key.replace("-", "_"): value for key, value in table.items()})
+        if both := [
+            one for one in settings.targets if one in settings.scripts and (path.parent / one).exists()
+        ]:
+            raise UsageError(f"The target {both[0]!r} is both a path and a script. Rename the script.")
     except UsageError as error:
         raise UsageError(f"{path}, [tool.memleak]: {error}") from None
     if settings.device == "cpu" and EMULATED_CARD in os.environ:  # which a flag or `memleak emulate` chose

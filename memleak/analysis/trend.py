@@ -98,12 +98,18 @@ def _bounded(floor: Floor, run: Run) -> Trend:
         gap = detectors.recent_gap(floor, floor.rises())
         quiet = min(floor.length / 2, max(SHORT_SHARE * floor.length, _QUIET_GAPS * gap))
     late = [i for i in gains if steps[i] > steps[-1] - quiet]
-    if run is not Run.GOES_ON and len(large) == 1 and steps[-1] - steps[large[0]] >= floor.limit.settling:
-        late = [i for i in late if i != large[0]]  # a one-off, which the bound includes
+    if run is not Run.GOES_ON and len(large) == 1 and _is_one_off(floor, large[0]):
+        late = [i for i in late if i != large[0]]  # which the bound includes
     if sum(gains[i] for i in late) <= floor.threshold:
         return trend
     trend = replace(trend, gap=max(floor.gaps(large), default=1), period=detectors.period_of(floor))
     return trend.doubted(f"was still rising at step {last or steps[late[-1]]:,}")
+
+
+def _is_one_off(floor: Floor, rise: int) -> bool:
+    """It has settled, or only undoes a dip of one sample, as after the short last batch of an epoch."""
+    is_recovery = rise >= 2 and floor.values[rise] <= floor.values[rise - 2]
+    return is_recovery or floor.steps[-1] - floor.steps[rise] >= floor.limit.settling
 
 
 def _end_of_stage(floor: Floor) -> int | None:

@@ -46,9 +46,9 @@ def command(
     from memleak.cli.supervising import protecting_files, supervising_workloads
     from memleak.emulator.choice import emulate_if_asked
     from memleak.gate import gating
-    from memleak.gate.baselines import load_baseline
+    from memleak.gate.baselines import load_baseline, update_baseline
     from memleak.gate.comparison import Comparison
-    from memleak.gate.missing import missing_keys, result_for
+    from memleak.gate.missing import missing_entries, result_for
     from memleak.gate.scripts import ScriptTarget
     from memleak.model.environment import torch_version
     from memleak.model.results import Result
@@ -91,19 +91,22 @@ def command(
             *find_workloads(supervisor, others, configured, flags),
             *scripts,
         ]
-        keys = [one.key for one in found if not isinstance(one, Result)]
-        # A file that could not be imported may still have its workloads.
-        missing = missing_keys(comparison, keys, others if named else None) if len(keys) == len(found) else []
         if update:
-            results, recorded = gating.record(supervisor, found, path, missing if prune else [])
-            click.echo(f"Recorded {recorded} of {len(results)} results in {os.path.relpath(path)}.", err=True)
-            for key in map(printable, missing):
-                click.echo(
-                    f"Dropped {key}." if prune else f"{key} is no longer found. --prune drops it.", err=True
-                )
+            results, entries = gating.measure(supervisor, found)
         else:
-            results = [
-                one for target in found for one in gating.compare(supervisor, target, comparison, flags)
-            ]
-            results += [result_for(key, comparison) for key in missing]
+            results = [one for each in found for one in gating.compare(supervisor, each, comparison, flags)]
+    keys = [one.key for one in found if not isinstance(one, Result)]
+    is_known = len(keys) == len(found)  # a file that could not be imported may still have its workloads
+    missing = missing_entries(known, keys, others if named else None, results) if is_known else []
+    lost = dict.fromkeys(key for key, _ in missing)
+    if update:
+        if entries or (prune and missing):
+            update_baseline(path, entries, missing if prune else [])
+        click.echo(f"Recorded {len(entries)} of {len(results)} results in {os.path.relpath(path)}.", err=True)
+        for key in map(printable, lost):
+            click.echo(
+                f"Dropped {key}." if prune else f"{key} is no longer found. --prune drops it.", err=True
+            )
+    else:
+        results += [result_for(key, update_command) for key in lost]
     outputs.finish(require_measured(results, flags["limits"]))

@@ -98,17 +98,20 @@ def entry_of(result: Result, ranks: int | None, torch_version: str) -> Entry:
 
 
 def update_baseline(
-    path: Path, entries: Mapping[tuple[str, str], Entry], dropped: Collection[str] = ()
+    path: Path, entries: Mapping[tuple[str, str], Entry], dropped: Collection[tuple[str, str]] = ()
 ) -> None:
     """Write the entries, by workload and device kind. All others that are not `dropped` stay."""
     with updating(path):
         _merge_into(path, entries, dropped)
 
 
-def _merge_into(path: Path, entries: Mapping[tuple[str, str], Entry], dropped: Collection[str]) -> None:
-    workloads = {
-        name: kinds for name, kinds in load_baseline(path, None).workloads.items() if name not in dropped
-    }
+def _merge_into(
+    path: Path, entries: Mapping[tuple[str, str], Entry], dropped: Collection[tuple[str, str]]
+) -> None:
+    workloads = load_baseline(path, None).workloads
+    for name, kind in dropped:
+        workloads.get(name, {}).pop(kind, None)
+    workloads = {name: kinds for name, kinds in workloads.items() if kinds}
     for (name, kind), entry in entries.items():
         workloads.setdefault(name, {})[kind] = entry
     document: dict[str, Any] = {"schema": 1, "workloads": to_plain(workloads)}

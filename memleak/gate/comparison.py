@@ -43,32 +43,38 @@ class Comparison:
         self, result: Result, key: str, ranks: int | None = None, *, gates_peaks: bool = True
     ) -> Result:
         """Add regressions and notes. What cannot be compared does not pass."""
-        if result.verdict not in ("pass", "fail"):
+        entries = self.entries_for(key, emulated_card_of(result))
+        if result.verdict == "skipped" and entries:
+            return decide(result, doubt=f"It is in the baseline, but was skipped. {result.reason}")
+        if result.verdict in ("skipped", "error"):
             return result
-        entry = self.entries_for(key, emulated_card_of(result)).get(kind_of(result.device))
+        entry = entries.get(kind_of(result.device))
         if obstacle := self._obstacle(result, key, entry, ranks):
-            return decide(result, doubt=f"{obstacle} Record it with: {self.update_command}")
+            doubt = f"{obstacle} Record it with: {self.update_command}"
+            return result if result.verdict == "inconclusive" else decide(result, doubt=doubt)
         assert entry is not None
-        changes = changes_of(result, entry, self.tolerances)
-        noted = [one for one in changes if one.has_risen and one.metric in TENSOR_METRICS and not gates_peaks]
+        changes, excuse = changes_of(result, entry, self.tolerances), _excuse_for_peaks(result, gates_peaks)
+        noted = [one for one in changes if excuse and one.has_risen and one.metric in TENSOR_METRICS]
         findings = findings_of([one for one in changes if one not in noted], result, entry)
-        notes = [*self._remarks(result, entry, changes, noted), *self._changed_conditions(result, entry)]
-        draft = replace(
-            result, findings=result.findings + findings, notes=result.notes + notes, baseline=entry.metrics
+        notes = [
+            *result.notes,
+            *(f"{one}. {excuse}" for one in noted[:1]),
+            *self._remarks(result, entry, changes),
+        ]
+        notes += self._changed_conditions(result, entry)
+        draft = replace(result, findings=result.findings + findings, notes=notes, baseline=entry.metrics)
+        if not findings:
+            return draft
+        # Only what is ok can be recorded.
+        return decide(
+            replace(draft, update_command=self.update_command if result.ok else None), doubt=result.reason
         )
-        return decide(replace(draft, update_command=self.update_command)) if findings else draft
 
-    def _remarks(self, result: Result, entry: Entry, changes: list[Change], noted: list[Change]) -> list[str]:
+    def _remarks(self, result: Result, entry: Entry, changes: list[Change]) -> list[str]:
         notes = []
-        if fallen := "; ".join(str(one) for one in changes if one.has_fallen):
+        if (fallen := "; ".join(str(one) for one in changes if one.has_fallen)) and result.ok:
             notes.append(f"Improved: {fallen}. Lock it in with: {self.update_command}")
-        if noted:
-            notes.append(
-                f"{noted[0]}. This test checks for leaks. With a limit on a peak, a rise fails it too."
-            )
-        if new := [
-            one for one in compared_metrics(result) if one not in entry.metrics and one not in self._said
-        ]:
+        if new := [one for one in compared_metrics(result) if one not in (*entry.metrics, *self._said)]:
             self._said.update(new)
             notes.append(f"Not in the baseline yet: {', '.join(new)}. Add them with: {self.update_command}")
         return notes
@@ -107,3 +113,13 @@ class Comparison:
             conditions["CPU capability"] = (entry.cpu_capability, result.cpu_capability)
         changed = ((name, then, now) for name, (then, now) in conditions.items() if then != now)
         return ["The baseline was recorded with {} {}, and this run has {}.".format(*one) for one in changed]
+
+
+def _excuse_for_peaks(result: Result, gates_peaks: bool) -> str | None:
+    """Say why a rise of tensor memory is no finding of its own, if it is not."""
+    leaks = any(
+        one.kind in ("growth", "cycle") and one.resource in ("tensor", "graph") for one in result.findings
+    )
+    if leaks and not result.ok:
+        return "That is most likely the leak."
+    return None if gates_peaks else "This test checks for leaks. With a limit on a peak, a rise fails it too."

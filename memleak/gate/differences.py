@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from memleak.gate.baselines import entry_of, key_of, kind_of_result
-from memleak.gate.changes import levels_of
 from memleak.gate.regressions import changes_of, findings_of
 from memleak.model.breakdown import CATEGORY_METRICS
 from memleak.model.results import PEAK_METRICS, Finding, Result, decide
@@ -71,7 +70,8 @@ def _compare(old: Result, new: Result, tolerances: Mapping[str, Tolerance]) -> R
 
 def _notes(old: Result, new: Result, findings: Sequence[Finding]) -> list[str]:
     notes = []
-    if any(one.metric in PEAK_METRICS for one in findings) and not (levels_of(old) and levels_of(new)):
+    is_unexplained = any(one.metric in PEAK_METRICS and not one.sites for one in findings)
+    if is_unexplained and not (old.breakdown and new.breakdown):
         notes.append("To see which lines changed, measure both with --breakdown.")
     if kind_of_result(old) != kind_of_result(new):
         notes.append(f"The first ran on {kind_of_result(old)}, and the second on {kind_of_result(new)}.")

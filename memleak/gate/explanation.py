@@ -42,11 +42,14 @@ def explained(finding: Finding, result: Result, entry: Entry) -> Finding:
 def _risen_parts(metric: str, result: Result, entry: Entry) -> list[Part]:
     """Return those that have gained, each with its gain, the largest first."""
     source = "peak_bytes" if metric == "step_peak_bytes" else metric
+    rise = result.metrics[metric] - entry.metrics[metric]
     before, level = entry.digest_for(source), levels_of(result).get(source)
     changes = changes_since(before, level) if level and before is not None else []
     if metric == "step_peak_bytes":
-        changes = _within_a_step(changes, result.metrics[metric] - entry.metrics[metric])
-    return [part for part in changes if part.site.bytes > 0]
+        changes = _within_a_step(changes, rise)
+    risen = [part for part in changes if part.site.bytes > 0]
+    # Levels from the warm-up know nothing of a later peak.
+    return risen if 2 * sum(part.site.bytes for part in risen) >= rise else []
 
 
 def _within_a_step(changes: Sequence[Part], rise: float) -> list[Part]:

@@ -1,12 +1,11 @@
 """Runs workloads and scripts against a baseline, or to record one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from memleak.emulator.launch import emulated_card, lone_rank, ranks_in_job
-from memleak.gate.baselines import Entry, entry_of, key_of, kind_of_result, update_baseline
+from memleak.gate.baselines import Entry, entry_of, key_of, kind_of_result
 from memleak.gate.comparison import Comparison
 from memleak.gate.scripts import ScriptTarget
 from memleak.model.environment import torch_version
@@ -33,10 +32,10 @@ def _as_asked(result: Result, target: Target) -> Result:
     return result if is_wanted else replace(result, breakdown=None)
 
 
-def record(
-    supervisor: Supervisor, targets: Sequence[Target | Result], path: Path, dropped: Collection[str]
-) -> tuple[list[Result], int]:
-    """Return the results, and how many were written: those ok on every rank, so no leak becomes the norm."""
+def measure(
+    supervisor: Supervisor, targets: Sequence[Target | Result]
+) -> tuple[list[Result], dict[tuple[str, str], Entry]]:
+    """Return the results, and the entries of those that are ok on every rank, so no leak becomes the norm."""
     entries: dict[tuple[str, str], Entry] = {}
     results = []
     for target in targets:
@@ -51,9 +50,7 @@ def record(
                 entry, ran_to_end=ran_to_end
             )
             results.append(_as_asked(result, target))
-    if entries or dropped:
-        update_baseline(path, entries, dropped)
-    return results, len(entries)
+    return results, entries
 
 
 def compare(

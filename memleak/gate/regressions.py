@@ -59,8 +59,8 @@ class Change:
 
 def _margin(metric: str, before: float, tolerances: Mapping[str, Tolerance]) -> float:
     default = tolerances.get("default", DEFAULT_TOLERANCE)
-    if metric == HOST_PEAK and "default" not in tolerances:
-        default = replace(default, absolute=_HOST_BYTES)
+    if metric == HOST_PEAK:
+        default = replace(default, absolute=max(default.absolute, _HOST_BYTES))
     # An allowance of some KiB would hide any change in an error rate.
     tolerance = tolerances.get(metric, default if metric.endswith("_bytes") else replace(default, absolute=0))
     return max(tolerance.relative * abs(before), tolerance.absolute)
@@ -92,7 +92,21 @@ def findings_of(changes: Sequence[Change], result: Result, entry: Entry) -> list
             finding, limit=cause.before + cause.margin, moved_with=[one.metric for one in moved]
         )
         findings.append(explained(finding, result, entry) if cause.metric in TENSOR_METRICS else finding)
-    return findings
+    return _merged_by_line(findings, by_metric)
+
+
+def _merged_by_line(findings: Sequence[Finding], changes: Mapping[str, Change]) -> list[Finding]:
+    """Findings that start with the same line have one cause. The largest rise stands for them."""
+    groups: dict[object, list[Finding]] = {}
+    for one in findings:
+        groups.setdefault((one.sites[0].file, one.sites[0].line) if one.sites else one.metric, []).append(one)
+    merged = []
+    for group in groups.values():
+        main, *others = sorted(group, key=lambda one: -changes[one.metric or ""].rise)
+        moved = [name for one in others for name in (one.metric or "", *one.moved_with)]
+        hint = next(filter(None, (one.hint for one in (main, *others))), None)
+        merged.append(replace(main, moved_with=[*main.moved_with, *moved], hint=hint))
+    return merged
 
 
 def _accounts_for(cause: Change, effect: Change, changes: Mapping[str, Change]) -> bool:

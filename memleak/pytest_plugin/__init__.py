@@ -82,6 +82,7 @@ class _Plugin:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._reported: dict[str, list[Any]] = {}
+        self._unmeasured: set[str] = set()  # tests that passed
         self._is_asked_for = any(option(config, name) for name in (*_VALUES, *_SWITCHES))
         if self._is_asked_for:
             from memleak.pytest_plugin.suite import suite_of
@@ -123,6 +124,8 @@ class _Plugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if results := getattr(report, RESULTS, None):
             self._reported[report.nodeid] = results
+        elif self._is_asked_for and report.when == "call" and report.passed:
+            self._unmeasured.add(report.nodeid)
         if report.when == "teardown" and report.nodeid in self._reported:
             from memleak.pytest_plugin.junit import move_properties_to_suite
 
@@ -134,7 +137,7 @@ class _Plugin:
         if self._is_asked_for and not is_worker and not self._config.option.collectonly:
             from memleak.pytest_plugin.summary import write_files
 
-            write_files(session, self._reported)
+            write_files(session, self._reported, self._unmeasured)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         skipped = terminalreporter.stats.get("skipped", ())

@@ -40,4 +40,6 @@ def require_configured_card(item: pytest.Item) -> None:
         settings = read_markers(item, suite_of(item.config).settings).settings
         if lacks_configured_gpu(settings):
             reason = f"{NEEDS_CARD} {settings.gpu}. Run such tests with --memleak-gpu {settings.gpu}."
+            if item.config.getoption("memleak_baseline") or item.config.getoption("memleak_update"):
+                pytest.fail(f"memleak: {reason}", pytrace=False)  # this run is the gate
             raise pytest.skip.Exception(reason, _use_item_location=True)

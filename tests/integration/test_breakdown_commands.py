@@ -113,7 +113,7 @@ def test_gate_and_diff_name_the_added_line_though_every_line_has_moved(tmp_path,
     write(tmp_path / "model.py", text)
     line = 1 + [row.strip() for row in text.splitlines()].index(ADDED)
     new = measured("gate", "--markdown", "gate.md", *options, cwd=tmp_path)
-    headline = "Activations of blocks.*.mlp rose from "
+    headline = "Tensors that outlive a step rose from "
     assert new.code == 1 and headline in new.err and headline in (tmp_path / "gate.md").read_text()
     write(tmp_path / "old.json", old.out), write(tmp_path / "new.json", new.out)
     compared = memleak("diff", "old.json", "new.json", "--json", "-", cwd=tmp_path)
@@ -121,7 +121,7 @@ def test_gate_and_diff_name_the_added_line_though_every_line_has_moved(tmp_path,
         sites = only_finding(done.result)["sites"]
         assert (done.code, [(site["line"], site["bytes"]) for site in sites]) == (
             1,
-            [(line, 3 * 2**19)],
+            [(line, 4 * 2**19)],  # of three layers, and of one while it is replaced
         )
 
 

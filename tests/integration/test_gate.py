@@ -9,7 +9,7 @@ from support import WORKLOADS, measured, memleak, only_finding, write
 
 from memleak.gate.baselines import Baseline, entry_of, load_baseline
 from memleak.gate.comparison import Comparison
-from memleak.model.results import Result
+from memleak.model.results import Finding, Result
 from memleak.settings import Settings
 
 WORK = """
@@ -180,6 +180,20 @@ def test_what_cannot_be_compared_is_inconclusive(changes, reason):
     assert (result.verdict, result.ok) == ("inconclusive", False) and reason in result.reason
 
 
+def test_a_workload_of_the_baseline_that_is_skipped_is_inconclusive():
+    assert compare(verdict="skipped", ok=False, reason="It needs peft.").verdict == "inconclusive"
+
+
+def test_a_rise_fails_even_where_growth_is_in_doubt():
+    assert compare(verdict="inconclusive", ok=False, metrics={"peak_bytes": 99_000}).verdict == "fail"
+
+
+def test_a_leak_is_not_told_again_as_a_regression():
+    leak = Finding("growth", "It grows.", "tensor")
+    result = compare(verdict="fail", ok=False, findings=[leak], metrics={"peak_bytes": 99_000})
+    assert (result.findings, result.update_command) == ([leak], None) and "the leak" in result.notes[0]
+
+
 def test_an_entry_that_lacks_the_build_is_of_the_same_torch():
     assert compare(torch_version="2.13.0+cpu").notes == []
 
@@ -197,12 +211,17 @@ def test_a_workload_that_loses_its_mark_is_inconclusive_until_it_is_pruned(proje
     document = json.loads(path.read_text())
     for key in ("jobs/work.py:other", "elsewhere.py:train", "test_model.py::test_step"):
         document["workloads"][key] = document["workloads"]["jobs/work.py:train"]
+    document["workloads"]["on_a_card.py:train"] = {"cuda": document["workloads"]["jobs/work.py:train"]["cpu"]}
     path.write_text(json.dumps(document))
     done = measured("gate", "jobs", cwd=project)
     assert (done.code, [one["name"] for one in done.results[1:]]) == (3, ["jobs/work.py:other"])
     assert "memleak gate --update --prune" in done.results[1]["reason"]
     assert measured("gate", "--update", "--prune", "--steps", 32, cwd=project).code == 0
-    assert list(load_baseline(path, None).workloads) == ["jobs/work.py:train", "test_model.py::test_step"]
+    assert list(load_baseline(path, None).workloads) == [
+        "jobs/work.py:train",
+        "on_a_card.py:train",
+        "test_model.py::test_step",
+    ]
 
 
 SCRIPT = """
@@ -240,7 +259,7 @@ def test_a_script_on_the_command_line(tmp_path):
 
 
 CAUSES = {
-    "no_checkpointing": ("Activations rose", "Recomputation has gone"),
+    "no_checkpointing": ("Activations of blocks.* rose", "Recomputation has gone"),
     "teacher_with_gradients": ("Gradients of Teacher rose", "no_grad"),
     "validation_with_a_graph": ("Activations of blocks.* rose", "self.down("),
     "float32": ("Parameters rose", "float32"),

@@ -163,6 +163,11 @@ def test_a_baseline_gates_the_tests(pytester, monkeypatch):
     assert results["test_repeated"]["findings"][0]["kind"] == "regression"
     assert "peak_bytes rose" in results["test_only_for_leaks"]["notes"][0]
     assert "torch.zeros(int(" in failure_of(cases["test_repeated"])
+    pytester.makepyfile("def test_repeated(): pass")
+    done, _, results = run_suite(pytester, *flags)
+    assert (
+        done.ret == pytest.ExitCode.TESTS_FAILED and "lost its marker" in results["test_repeated"]["reason"]
+    )
 
 
 @needs_sim

@@ -56,7 +56,14 @@ def step_of(model, optimizer=None, length=16, set_to_none=True):
 
 @memleak.scenario
 def no_checkpointing(device):
-    return step_of(Model(recomputes=not CHANGED).to(device))
+    model = Model(recomputes=not CHANGED).to(device)
+    step = step_of(model)
+    for number in itertools.count():
+        step()
+        if number % 8 == 7:  # an evaluation that takes more than the training does
+            with torch.no_grad():
+                model(batch_for(model, 128))
+        yield
 
 
 @memleak.scenario

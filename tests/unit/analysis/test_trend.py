@@ -192,3 +192,9 @@ def test_growth_that_starts_late_in_a_long_run_is_caught():
     values = [4096 * max(0, step - 2800) for step in range(4000)]
     trend = assess(range(4000), values, Run.HAS_ENDED)
     assert (trend.state, trend.per_step) == ("growing", 4096)
+
+
+@pytest.mark.parametrize(("after", "state"), [(0, "flat"), (4096, "doubt")])
+def test_a_short_last_batch_in_a_short_run_is_no_rise_unless_more_stays_after_it(after, state):
+    values = [MIB - 4096 * (step == 21) + after * (step > 21) for step in range(36)]
+    assert assess(range(36), values, Run.HAS_ENDED).state == state

@@ -141,3 +141,10 @@ def test_a_cause_takes_in_only_the_rises_that_it_can_account_for(now, causes):
 def test_the_random_state_that_checkpointing_keeps_on_the_host_is_no_regression():
     old, new = (result(metrics={"host_peak_bytes": size}) for size in (104, 104 + 80 * 5056))
     assert compare_results([old], [new], {})[0].verdict == "pass"
+
+
+def test_levels_that_do_not_account_for_a_rise_name_no_line():
+    old = result(UP, breakdown=None, levels=[level(UP)])
+    new = result(breakdown=None, levels=[level(UP, part(4, "x = 1", 1))], metrics={"peak_bytes": 900 * MIB})
+    (compared,) = compare_results([old], [new], {})
+    assert not compared.findings[0].sites and "--breakdown" in compared.notes[0]

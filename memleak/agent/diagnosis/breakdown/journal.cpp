@@ -70,7 +70,7 @@ struct Window : Figures {
 
 struct Device {
   int64_t clock = 0, level = 0;
-  int64_t activations = 0, most_activations = 0;  // the bytes that a forward pass has made, now and in this step
+  int64_t activations = 0, most_activations = 0;  // bytes made along with a graph, now and in this step
   Window windows[4];
   std::pmr::unordered_map<int64_t, size_t> live{pool};  // by address and kind
   std::pmr::vector<size_t> gone{pool};                  // in this step
@@ -256,10 +256,7 @@ void leave(const at::RecordFunction& record, at::ObserverContext*) {
     if (scopes[i].record == &record) return void(depth = i - 1);
 }
 
-bool is_of_forward_pass(int64_t context) {
-  auto [stack, modules, operators, origin, is_backward, has_graph] = state.contexts.rows[context];
-  return has_graph || (modules && !is_backward);
-}
+bool is_part_of_graph(int64_t context) { return state.contexts.rows[context].back(); }
 
 void note(Device& device, int slot, int64_t address, int64_t size, int64_t kind, int64_t context) {
   Window& now = device.now;
@@ -268,12 +265,12 @@ void note(Device& device, int slot, int64_t address, int64_t size, int64_t kind,
   if (size > 0) {
     device.live[key] = now.blocks.size();
     now.blocks.push_back({address, size, kind, context, time, kNever, call});
-    if (is_of_forward_pass(context)) device.activations += size;
+    if (is_part_of_graph(context)) device.activations += size;
     device.most_activations = std::max(device.most_activations, device.activations);
   } else if (auto found = device.live.find(key); found != device.live.end() && now.blocks[found->second].size == -size) {
     Block& block = device.change(device.gone.emplace_back(found->second));
     block.died = time, block.died_in_backward = scopes[depth].is_backward;
-    if (is_of_forward_pass(block.context)) device.activations += size;
+    if (is_part_of_graph(block.context)) device.activations += size;
     if (call && call == block.call) block.call = -1;
     device.live.erase(found);
   } else {  // it is older than the journal, and its going lowers the level all the same

@@ -16,8 +16,14 @@ class SortedStep(NamedTuple):
     start: int
 
     def highest(self, category: str | None = None) -> Counter[Key]:
-        blocks = [block for block in self.blocks if category in (None, block.category)]
+        blocks = [block for block in self.blocks if category in (None, self._category_of(block))]
         return sizes_at(blocks, highest_moment(blocks, self.start)[1])
+
+    def _category_of(self, block: SortedBlock) -> str:
+        """Only a graph saves activations. Those of an evaluation would hide the training's."""
+        if block.category != "activations" or block.maker.context.has_graph:
+            return block.category
+        return "temporaries" if self.start < block.born and block.died != NEVER else "other"
 
 
 def levels_of(device: str, step_of: Callable[[str, Slot], SortedStep | None]) -> tuple[list[Level], bool]:
