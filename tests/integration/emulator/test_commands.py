@@ -250,7 +250,7 @@ def test_a_gate_keeps_emulated_and_real_figures_apart_unless_asked(tmp_path):
     baseline = json.loads(path.read_text())
     ((kind, entry),) = baseline["workloads"]["job.py:healthy"].items()
     assert (baseline["schema"], kind, entry["emulated"], entry["gpu"]) == (
-        3,
+        4,
         "cuda (emulated h100)",
         True,
         "h100",
