@@ -20,19 +20,27 @@ class _Mallinfo(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split()]
 
 
+@functools.cache
+def _mallinfo() -> Callable[[], _Mallinfo]:
+    read = ctypes.PyDLL(None).mallinfo2
+    read.restype = _Mallinfo
+    return read
+
+
 def count_holes() -> int:
     """Return the number of free chunks in glibc's heap, which stays small under another allocator."""
-    if not (read := getattr(ctypes.PyDLL(None), "mallinfo2", None)):
+    try:
+        info = _mallinfo()()
+    except AttributeError:  # before glibc 2.33
         return 0
-    read.restype = _Mallinfo
-    return int((info := read()).ordblks + info.smblks)
+    return int(info.ordblks + info.smblks)
 
 
-def _glibc(library: ctypes.PyDLL) -> Callable[[], int]:
-    library.mallinfo2.restype = _Mallinfo
+def _glibc(_: ctypes.PyDLL) -> Callable[[], int]:
+    read = _mallinfo()
 
     def in_use() -> int:
-        info = library.mallinfo2()
+        info = read()
         return int(info.uordblks + info.hblkhd)
 
     return in_use
