@@ -33,12 +33,16 @@ def levels_of(result: Result) -> dict[str, Level]:
     return levels
 
 
-def digest_of(level: Level) -> dict[str, int]:
-    """Return what a baseline keeps of a level: a row of text and bytes for each notable part."""
+def _sizes(level: Level) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for part in level.parts:
         sizes[_key(part)] += part.site.bytes
-    return {key: size for key, size in sizes.items() if size >= _LEAST_SHARE * level.bytes}
+    return sizes
+
+
+def digest_of(level: Level) -> dict[str, int]:
+    """Return what a baseline keeps of a level: a row of text and bytes for each notable part."""
+    return {key: size for key, size in _sizes(level).items() if size >= _LEAST_SHARE * level.bytes}
 
 
 def bytes_in(digest: Digest, module: str) -> int:
@@ -48,10 +52,7 @@ def bytes_in(digest: Digest, module: str) -> int:
 
 def changes_since(before: Digest, level: Level) -> list[Part]:
     """Return today's parts that have changed, each with the change as its bytes, the largest rise first."""
-    parts = {_key(part): part for part in reversed(level.parts)}
-    now: Counter[str] = Counter()
-    for part in level.parts:
-        now[_key(part)] += part.site.bytes
+    parts, now = {_key(part): part for part in reversed(level.parts)}, _sizes(level)
     gone = {key: size for key, size in before.items() if key not in now}
     changes = {key: size - before[key] for key, size in now.items() if key in before}
     least = _LEAST_SHARE * sum(before.values())

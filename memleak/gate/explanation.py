@@ -88,8 +88,9 @@ def _sentence(metric: str, parts: Sequence[Part], result: Result, entry: Entry) 
     """Such as `Activations of blocks.* rose from 6 to 48 MiB.`"""
     subject, before, now = _SUBJECTS[metric], entry.metrics[metric], result.metrics[metric]
     module = _module_of(parts) if metric in CATEGORY_METRICS and metric != "other_bytes" else ""
+    digests = (entry.levels[metric], digest_of(levels_of(result)[metric])) if module else ()
     while module:
-        own = bytes_in(entry.levels[metric], module), bytes_in(digest_of(levels_of(result)[metric]), module)
+        own = [bytes_in(digest, module) for digest in digests]
         if math.isclose(own[1] - own[0], now - before, rel_tol=_NEARLY):
             return f"{subject}{_of(module)} rose {_span(*own)}."
         module = module.rpartition(".")[0]
