@@ -1,7 +1,7 @@
 """Child processes are followed, however they were started."""
 
 import pytest
-from support import WORKLOADS, measured, only_finding
+from support import WORKLOADS, measured, only_finding, write
 
 SCRIPT = WORKLOADS / "families.py"
 slow = pytest.mark.slow
@@ -77,3 +77,35 @@ def test_another_program_is_measured_from_outside():
     finding = only_finding(watch("program"))
     assert finding["process"].startswith("python") and finding["sites"] == []
     assert finding["per_step"] == pytest.approx(200_000, rel=0.1)
+
+
+def test_a_pool_that_a_child_starts_late_is_no_doubt(tmp_path):
+    """torch.compile's helper does that whenever it has finished its own imports."""
+    script = """
+        import subprocess, time, memleak, torch
+        pool = "read _; sleep 60 & sleep 60 & echo started; read _; kill $(jobs -p)"
+        helper = subprocess.Popen(["bash", "-c", pool], stdin=-1, stdout=-1, bufsize=0)
+        for step in range(100):
+            torch.zeros(8), time.sleep(0.01)
+            if step == 80:
+                helper.stdin.write(b"\\n")
+                helper.stdout.readline()
+            memleak.step()
+    """
+    result = measured("watch", write(tmp_path / "job.py", script)).result
+    assert result["verdict"] == "pass", result["reason"]
+
+
+@slow
+def test_processes_that_pile_up_below_a_fork_server_are_a_leak(tmp_path):
+    script = """
+        import multiprocessing, time
+        if __name__ == "__main__":
+            import memleak, torch
+            context = multiprocessing.get_context("forkserver")
+            for step in range(45):
+                context.Process(target=time.sleep, args=[600], daemon=True).start()
+                memleak.step()
+    """
+    result = measured("watch", write(tmp_path / "job.py", script)).result
+    assert ("process", 1) in [(one["resource"], one["per_step"]) for one in result["findings"]]

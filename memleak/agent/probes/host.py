@@ -1,8 +1,10 @@
 """Counters of the process: heaps, shared memory, descriptors, threads and children."""
 
+import contextlib
 import mmap
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -88,11 +90,20 @@ def _anonymous_bytes() -> int:
 
 
 def _count_children() -> int:
+    """Count the processes that this one started, itself or through multiprocessing's fork server.
+
+    What a child starts in turn, as torch.compile's pool does, comes by that child's clock and not by the steps.
+    """
     try:  # a microsecond, where listing them takes milliseconds
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return 0
-    return len(psutil.Process().children(recursive=True))
+    children = psutil.Process().children()
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    for child in [one for one in children if server and one.pid == server._forkserver_pid]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children += child.children()
+    return len(children)
 
 
 def _copied_bytes() -> int:
