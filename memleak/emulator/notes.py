@@ -28,6 +28,8 @@ class Omission(enum.IntEnum):
     HEURISTIC = 7  # the subject of these two is a convolution's margin of error, in bytes
     ESTIMATED = 8
     INHERITED = 9  # an operator was given a value that was unknown already
+    PLAUSIBLE = 10  # made-up indices decided a shape or went to the host, at this line
+    UNKNOWN_SHAPE = 11  # any other unknown value decided a shape, at this line
 
 
 Omissions = Counter[tuple[Omission, str]]  # how often each operator, call or line was concerned
