@@ -11,6 +11,7 @@ from memleak.system.errors import UsageError
 from memleak.system.native.cache import cache_folder, ensure_built, key_of
 from memleak.system.native.compiler import BuildError, MissingTool, compile_library, find_compiler
 from memleak.system.native.installation import Installation, installed_torch
+from memleak.system.native.symbols import WORKSPACE_FUNCTIONS, find_functions
 
 DRIVER = "libmemleak-driver.so"
 NO_CARD = "no-card"  # has a driver for the real cuDNN, which from 9.28 does not load without one
@@ -76,6 +77,7 @@ def _build_driver(torch: Installation, output: Path) -> None:
             work / "stubs.cpp",
             *(f"-I{folder}" for folder in [_HERE / "driver", *headers]),
             *(f"-D{macro}={number}" for macro, number in _numbers(torch).items()),
+            f"-DWORKSPACE_FUNCTIONS={_workspace_functions(torch)}",
             f"-Wl,--version-script={work / 'versions'},-soname,{DRIVER}",
             "-Wl,-Bsymbolic,--no-as-needed,--disable-new-dtags,-rpath,$ORIGIN",
             f"-L{work}",
@@ -100,6 +102,11 @@ def _numbers(torch: Installation) -> dict[str, int]:
             )
         numbers[f"{library.upper()}_NUMBER"] = 10_000 * int(pin[1]) + 100 * int(pin[2]) + int(pin[3])
     return numbers | {"TORCH_CUDA_BYTES": (torch.folder / "lib/libtorch_cuda.so").stat().st_size}
+
+
+def _workspace_functions(torch: Installation) -> str:
+    functions = find_functions(torch.folder / "lib/libtorch_cuda.so", WORKSPACE_FUNCTIONS)
+    return ",".join(f"{{{function.start},{function.stop}}}" for function in functions or [range(0)])
 
 
 def _build_values(torch: Installation, output: Path) -> None:

@@ -1,4 +1,4 @@
-"""Tells the driver the workspace of a convolution, as the installed cuDNN would choose it."""
+"""Tells the driver the workspaces of a convolution, as the installed cuDNN would choose them."""
 
 import json
 import os
@@ -26,21 +26,21 @@ class Heuristics:
         self._socket: socket.socket | None = None
         self._failures = 0
 
-    def ask(self, request: dict[str, Any]) -> int | None:
+    def ask(self, request: dict[str, Any]) -> list[int]:
         with self._lock:
             if self._failures >= _MOST_FAILURES:
-                return None
+                return []
             try:
                 self._socket = self._socket or _start()
                 self._socket.sendall(json.dumps(request).encode() + b"\n", socket.MSG_NOSIGNAL)
                 with self._socket.makefile("rb") as answers:
-                    size: int | None = json.loads(answers.readline())
+                    sizes: list[int] = json.loads(answers.readline())
             except (OSError, ValueError):
                 if self._socket:
                     self._socket.close()
                 self._socket, self._failures = None, self._failures + 1
-                return None
-            return size
+                return []
+            return sizes
 
 
 _heuristics = Heuristics()
@@ -69,14 +69,14 @@ def _start() -> socket.socket:
     return ours
 
 
-def workspace_of(question: str) -> str:
-    """Return the bytes, or nothing if cuDNN cannot tell. The driver gives the card and the descriptors."""
-    size = _heuristics.ask(json.loads(question) | {"unwanted": _unwanted_notes(_FLOAT_TENSOR in question)})
-    return "" if size is None else str(size)
+def workspaces_of(question: str) -> str:
+    """Return their bytes, or nothing if cuDNN cannot tell. The driver gives the card and descriptors."""
+    sizes = _heuristics.ask(json.loads(question) | {"unwanted": _unwanted_notes(_FLOAT_TENSOR in question)})
+    return " ".join(map(str, sizes))
 
 
 def _unwanted_notes(is_float: bool) -> list[int]:
-    """torch passes over these engines. It is offered only one, so that no timing can choose another."""
+    """torch passes over these engines. It cannot tell them here, since the driver's have no notes."""
     import torch
 
     cudnn: Any = torch.backends.cudnn

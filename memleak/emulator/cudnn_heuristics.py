@@ -1,7 +1,7 @@
 """Asks the real cuDNN which engine it would choose, which from version 9.8 it can tell without a GPU.
 
 This is a program of its own, because in the emulated process the driver has taken cuDNN's name. It reads a
-request from each line of its input, and answers with the bytes of the workspace, or with null.
+request from each line of its input, and answers with a list of workspaces in bytes, which may be empty.
 """
 
 import contextlib
@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from typing import Any
 
 # The numbers of cudnn_graph.h: types of attributes, kinds of descriptors, then attributes.
-_INT64, _NUMERICAL_NOTE, _DESCRIPTOR, _CHAR = 3, 11, 15, 24
+_INT64, _HEURISTICS_MODE, _NUMERICAL_NOTE, _DESCRIPTOR, _CHAR = 3, 8, 11, 15, 24
 _ENGINE, _CONFIG, _PLAN, _DEVICE = 2, 3, 5, 38
-_RESULTS, _HEURISTICS_DEVICE, _CONFIG_ENGINE, _PLAN_CONFIG, _WORKSPACE = 202, 204, 300, 401, 402
+_MODE, _RESULTS, _HEURISTICS_DEVICE, _CONFIG_ENGINE, _PLAN_CONFIG, _WORKSPACE = 200, 202, 204, 300, 401, 402
 _PLAN_DEVICE, _NOTES, _DEVICE_JSON = 407, 1303, 2702
+_INSTANT, _FALLBACK = 0, 2  # modes of the heuristics
 _MOST_ENGINES = 32
 
 
@@ -62,11 +63,30 @@ class Request:
         empty = (ctypes.c_void_p * most)(*(self._empty(kind) for _ in range(most)))
         return self._read(descriptor, name, _DESCRIPTOR, empty)
 
-    def workspaces(self, device: dict[str, Any], heuristics: list[Any], unwanted: list[int]) -> Iterator[int]:
+    def workspaces(self, mode: int, **question: Any) -> list[int]:
+        """Return the best engine's. In the fallback mode, add each later one that is smaller still."""
+        sizes: list[int] = []
+        for asked in (_INSTANT, _FALLBACK) if mode == _FALLBACK else (mode,):
+            with contextlib.suppress(Unsupported):
+                for size in self._each_workspace(asked, **question):
+                    if not sizes or size < sizes[-1]:
+                        sizes.append(size)
+                    if mode != _FALLBACK or not size:
+                        return sizes
+            if not sizes:
+                break  # the driver has estimated the best one
+        return sizes
+
+    def _each_workspace(
+        self, mode: int, device: dict[str, Any], heuristics: list[Any], unwanted: list[int]
+    ) -> Iterator[int]:
         """Yield that of each engine that has no unwanted note and can be built, the best first."""
         text = json.dumps(device).encode() + b"\0"
         card = self._build(_DEVICE, [[_DEVICE_JSON, _CHAR, len(text), text.hex()]])
-        asked = self._build(heuristics[0], [*heuristics[1], [_HEURISTICS_DEVICE, _DESCRIPTOR, 1, [card]]])
+        how = [_MODE, _HEURISTICS_MODE, 1, bytes(ctypes.c_int(mode)).hex()]
+        asked = self._build(
+            heuristics[0], [*heuristics[1], how, [_HEURISTICS_DEVICE, _DESCRIPTOR, 1, [card]]]
+        )
         for config in self._parts(asked.value, _RESULTS, _CONFIG, _MOST_ENGINES):
             with contextlib.suppress(Unsupported):
                 (engine,) = self._parts(config, _CONFIG_ENGINE, _ENGINE, 1)
@@ -82,10 +102,9 @@ def serve(library: str) -> None:
     answers = os.fdopen(os.dup(sys.stdin.fileno()), "w")  # the input is a socket
     cudnn = ctypes.CDLL(library)
     for line in sys.stdin:
-        size = None
-        with contextlib.ExitStack() as cleanup, contextlib.suppress(Unsupported):
-            size = next(Request(cudnn, cleanup).workspaces(**json.loads(line)), None)
-        print(json.dumps(size), file=answers, flush=True)
+        with contextlib.ExitStack() as cleanup:
+            sizes = Request(cudnn, cleanup).workspaces(**json.loads(line))
+        print(json.dumps(sizes), file=answers, flush=True)
 
 
 if __name__ == "__main__" and not os.fork():  # or it would be measured, as a child of the program

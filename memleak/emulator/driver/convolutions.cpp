@@ -1,12 +1,20 @@
-// cuDNN's graph interface, for convolutions. There is one engine, whose workspace is that of the real
-// library's choice, or else an estimate.
+// cuDNN's graph interface, for convolutions. The first engine has the workspace of the real library's choice,
+// or else an estimate. Each fallback needs less than the one before it, and the last needs none.
+#include "convolutions.h"
+
+#include <dlfcn.h>
 #include <driver_types.h>
+#include <link.h>
+#include <unwind.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "emulator.h"
@@ -31,14 +39,18 @@ struct Descriptor {
   std::string attributes;  // in the JSON of cudnn_heuristics.py
   // Each takes these up from the descriptors that it is given: tensor, operation, graph, engine, plan.
   int64_t estimate = 0, asked = -1;
+  int64_t rank = 0, smaller = 0;  // which fallback it is, from 1, and that one's workspace
   bool is_convolution = false;
+  int mode = 0;                  // of heuristics
+  std::vector<int64_t> offered;  // by heuristics: the workspace of each engine
+  bool was_run = false;          // of arguments
 
-  int64_t workspace() const { return asked < 0 ? estimate : asked; }
-  bool is_fallback() { return kind == kHeuristics && numbers[kMode] == std::vector<int64_t>{kFallbackMode}; }
+  int64_t workspace() const { return rank ? smaller : asked < 0 ? estimate : asked; }
   std::string json() const { return "[" + std::to_string(kind) + ",[" + attributes + "]]"; }
   void take_up(const Descriptor& part) {
     estimate = part.kind == kTensor ? estimate + part.estimate : std::max(estimate, part.estimate);
     asked = std::max(asked, part.asked);
+    if (part.rank) rank = part.rank, smaller = part.smaller;
     is_convolution |= part.is_convolution;
   }
 };
@@ -100,14 +112,71 @@ std::string device_json() {
   return text + R"("maxGridSize":[2147483647,65535,65535],"maxBlockSize":[1024,1024,64],"deviceName":"GPU"})";
 }
 
-int64_t ask_cudnn(const Descriptor& heuristics) {
-  std::string question = "{\"device\":" + device_json() + ",\"heuristics\":" + heuristics.json() + "}";
-  char answer[32] = "";
-  call_python("convolutions", "workspace_of", answer, sizeof answer, question.c_str());
-  return *answer ? atoll(answer) : -1;
+// The workspace of the best engine, and for the fallback mode also the smaller ones.
+std::vector<int64_t> ask_cudnn(const Descriptor& heuristics) {
+  std::string question = "{\"device\":" + device_json() + ",\"heuristics\":" + heuristics.json() +
+                         ",\"mode\":" + std::to_string(heuristics.mode) + "}";
+  char answer[2048] = "";
+  call_python("convolutions", "workspaces_of", answer, sizeof answer, question.c_str());
+  std::vector<int64_t> sizes;
+  std::istringstream words(answer);
+  for (int64_t size; words >> size;) sizes.push_back(size);
+  return sizes;
+}
+
+// torch asks for fallbacks once the best engine is refused, so most programs never pay for finding them.
+void choose_engines(Descriptor& heuristics) {
+  std::vector<int64_t> sizes = ask_cudnn(heuristics);
+  if (sizes.empty())
+    sizes = {heuristics.estimate};
+  else
+    heuristics.asked = sizes[0];
+  if (sizes.back()) sizes.push_back(0);
+  auto second = sizes.begin() + 1;
+  heuristics.mode == kFallbackMode ? heuristics.offered.assign(second, sizes.end())
+                                   : heuristics.offered.assign(sizes.begin(), second);
+}
+
+int offer_engines(const Descriptor& heuristics, int64_t room, int64_t* count, Descriptor** out) {
+  int64_t offered = heuristics.offered.size(), given = out ? std::min(room, offered) : 0;
+  if (count) *count = given ? given : offered;
+  for (int64_t at = 0; at < given; ++at) {
+    out[at]->take_up(heuristics);
+    if (heuristics.mode == kFallbackMode) out[at]->rank = at + 1, out[at]->smaller = heuristics.offered[at];
+  }
+  return 0;
+}
+
+std::atomic<uintptr_t> torch_start{0};  // of libtorch_cuda.so, once there has been a convolution
+thread_local float engine_time = 0;
+
+void find_torch() {
+  link_map* library = nullptr;
+  void* handle = torch_start ? nullptr : dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (handle && !dlinfo(handle, RTLD_DI_LINKMAP, &library)) torch_start = library->l_addr;
+}
+
+_Unwind_Reason_Code look_for_workspace(_Unwind_Context* frame, void* is_found) {
+  constexpr uintptr_t kFunctions[][2] = {WORKSPACE_FUNCTIONS};  // from build.py
+  uintptr_t address = _Unwind_GetIP(frame) - torch_start;
+  for (auto [start, end] : kFunctions)
+    if (start <= address && address < end) return *static_cast<bool*>(is_found) = true, _URC_END_OF_STACK;
+  return _URC_NO_REASON;
 }
 
 }  // namespace
+
+// torch keeps a plan's workspace size, so no call to cuDNN comes before the allocation.
+bool emulator::is_asking_for_workspace() {
+  bool is_found = false;
+  if (torch_start) _Unwind_Backtrace(look_for_workspace, &is_found);
+  return is_found;
+}
+
+bool emulator::take_engine_time(float* milliseconds) {
+  if (!engine_time) return false;
+  return *milliseconds = std::exchange(engine_time, 0), true;
+}
 
 extern "C" {
 
@@ -120,6 +189,7 @@ int cudnnBackendDestroyDescriptor(Descriptor* descriptor) { return delete descri
 
 int cudnnBackendSetAttribute(Descriptor* descriptor, int name, int type, int64_t count, const void* values) {
   if (type == kHandle || type == kPointer || descriptor->kind == kArguments) return 0;
+  if (name == kMode) return descriptor->mode = *static_cast<const int*>(values), 0;
   std::string text;
   if (type == kDescriptor) {
     for (int64_t at = 0; at < count; ++at)
@@ -131,7 +201,7 @@ int cudnnBackendSetAttribute(Descriptor* descriptor, int name, int type, int64_t
     text = hexadecimal(values, type, count);
     auto* numbers = static_cast<const int64_t*>(values);
     if (type == kInt64) descriptor->numbers[name].assign(numbers, numbers + count);
-    if (type == kDataType || name == kMode) descriptor->numbers[name] = {*static_cast<const int*>(values)};
+    if (type == kDataType) descriptor->numbers[name] = {*static_cast<const int*>(values)};
   }
   descriptor->attributes += descriptor->attributes.empty() ? "[" : ",[";
   for (int64_t number : {int64_t(name), int64_t(type), count})
@@ -144,25 +214,29 @@ int cudnnBackendFinalize(Descriptor* descriptor) {
   if (descriptor->kind == kTensor) descriptor->estimate = bytes_to_transpose(*descriptor);
   if (descriptor->kind == kGraph && !descriptor->is_convolution)
     return memleak_emulator_refuse("cuDNN's attention", kUnsupported);
-  if (descriptor->kind == kHeuristics && !descriptor->is_fallback()) descriptor->asked = ask_cudnn(*descriptor);
+  if (descriptor->kind == kHeuristics && descriptor->is_convolution) find_torch(), choose_engines(*descriptor);
   return 0;
 }
 
 int cudnnBackendGetAttribute(Descriptor* descriptor, int name, int, int64_t room, int64_t* count, void* out) {
+  if (name == kResults) return offer_engines(*descriptor, room, count, static_cast<Descriptor**>(out));
   bool is_workspace = name == kPlanWorkspace || name == kConfigWorkspace;
   bool is_number = is_workspace || name == kEngineCount || name == kEngineIndex;
-  bool is_part = (name == kResults && !descriptor->is_fallback()) || name == kEngine;
+  bool is_part = name == kEngine;
   if (count) *count = is_number || is_part;  // the engine has no knobs and no notes
   if (!room || !out) return 0;
-  if (is_number) *static_cast<int64_t*>(out) = is_workspace ? descriptor->workspace() : name == kEngineCount;
+  if (is_number)
+    *static_cast<int64_t*>(out) = is_workspace ? descriptor->workspace() : name == kEngineCount ? 1 : descriptor->rank;
   if (is_part) (*static_cast<Descriptor**>(out))->take_up(*descriptor);
   return 0;
 }
 
 // A card may take an engine with no workspace, or one that transposes all, so the margin is the larger of
 // the two figures. It is in whole MiB, or a program with many shapes would fill the record.
-int cudnnBackendExecute(void*, const Descriptor* plan) {
+int cudnnBackendExecute(void*, const Descriptor* plan, Descriptor* arguments) {
   constexpr int64_t kMiB = 1 << 20;
+  // Only a benchmark uses its arguments twice. The host's clock would make it choose by chance.
+  engine_time = std::exchange(arguments->was_run, true) ? plan->rank + 1 : 0;
   int64_t margin = (std::max(plan->estimate, plan->asked) + kMiB - 1) / kMiB * kMiB;
   note(plan->asked < 0 ? Note::Estimated : Note::Heuristic, std::to_string(margin).c_str());
   return launch(__func__);

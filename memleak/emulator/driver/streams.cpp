@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "convolutions.h"
 #include "emulator.h"
 
 using namespace emulator;
@@ -107,6 +108,7 @@ int cudaEventRecord(Event* event, Stream* stream) {
 }
 int cudaEventRecordWithFlags(Event* event, Stream* stream) { return cudaEventRecord(event, stream); }
 int cudaEventElapsedTime(float* out, Event* start, Event* end) {
+  if (take_engine_time(out)) return 0;
   return *out = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count(), 0;
 }
 int cudaEventElapsedTime_v2(float* out, Event* start, Event* end) {
