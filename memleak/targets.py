@@ -38,7 +38,7 @@ class Job:
     function: str | None = None
     mark: Mark = field(default_factory=Mark)
     by_device: ByDevice = field(default_factory=dict)
-    varied: Mapping[str, int] = field(default_factory=dict)  # the argument that `fit` is trying
+    varied: Mapping[str, object] = field(default_factory=dict)  # the arguments that `fit` is trying
 
 
 def built_ins() -> dict[str, Path]:

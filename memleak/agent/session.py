@@ -16,8 +16,10 @@ from memleak.agent.diagnosis.peaks import PeakTracer
 from memleak.agent.explaining import Explaining
 from memleak.agent.facts import facts_of, room_of
 from memleak.agent.failures import failure_of
+from memleak.agent.observers import observers
 from memleak.agent.pause import Pause
 from memleak.agent.probes import registry
+from memleak.agent.probes.allocator_settings import expandable_setting
 from memleak.agent.probes.headroom import Headroom
 from memleak.agent.probes.sampler import Sampler
 from memleak.agent.repeats import Repeats
@@ -65,7 +67,9 @@ class Session(contextlib.ExitStack):
                 workload_hooks.recorders.append(self.sampler.record)
                 cleanup.callback(workload_hooks.recorders.remove, self.sampler.record)
             self.push(cleanup.pop_all())
-        self._headroom = None if self.plan.role.runs_by_itself else Headroom(self.sampler, folder)
+        headroom = Headroom(self.sampler, folder, may_fill_gpus=self.plan.has_reduced_card)
+        self._headroom = None if self.plan.role.runs_by_itself else headroom
+        self._observers = observers if self.plan.has_reduced_card else []
         self._is_in_lockstep = self.plan.rank is not None and not self.plan.role.runs_by_itself
         self._instruction, self._next_check = Instruction(), 0
         self._slow_work: set[str] = set()
@@ -147,6 +151,8 @@ class Session(contextlib.ExitStack):
         if self.status.stop is None:
             sampler.step += 1
             self._sample()
+            for observer in self._observers:
+                observer.after_step(self)
         self.capture.beat(sampler.step)
         is_due = progress.taken >= self._next_check
         if diagnoser.is_busy:
@@ -163,9 +169,21 @@ class Session(contextlib.ExitStack):
             self._allow_repeats()
         return self._instruction.wait is not None
 
+    @property
+    def workload(self) -> object:
+        return self._diagnoser.workload
+
+    def stop_after_next_step(self) -> None:
+        """Have the next measured step be the last, unless an earlier one already is."""
+        last, settings = max(1, self.sampler.step + 1), self.plan.settings
+        if settings.steps is None or last < settings.steps:
+            self.plan = dataclasses.replace(self.plan, settings=dataclasses.replace(settings, steps=last))
+            self.capture.change_plan(self.plan)
+            self._next_check = min(self._next_check, self.status.progress.taken + last - self.sampler.step)
+
     def _allow_repeats(self) -> None:
         sampler, step = self.sampler, self.sampler.step
-        if not (self._peaks or self._explaining.is_on or self.status.stop) and (
+        if not (self._peaks or self._explaining.is_on or self.status.stop or self._observers) and (
             usage := sampler.repeatable()
         ):
             check = step + self._next_check - self.status.progress.taken
@@ -189,7 +207,7 @@ class Session(contextlib.ExitStack):
         if self._peaks:
             self._peaks.after_step(step)
         if step == 0 and self._explaining.is_on:  # before the heaps are first read
-            self._explaining.end_warm_up(self._judged_device())
+            self._explaining.end_warm_up(self.judged_device())
         if self._instruction.early_review <= step < self._instruction.next_review and self._has_news():
             self._instruction, self._next_check = dataclasses.replace(self._instruction, next_review=step), 0
         is_last = step in (self._instruction.next_review, self.plan.settings.steps)
@@ -255,7 +273,7 @@ class Session(contextlib.ExitStack):
             return self._reviewer.instruct(self.capture.recording())
         return Instruction.from_plain(self.capture.ask())
 
-    def _judged_device(self) -> str:
+    def judged_device(self) -> str:
         device = self._device
         if self.plan.settings.device == "auto" and (device == "cpu" or registry.probe_for(device).is_gpu):
             return self.sampler.busiest_device()
@@ -263,7 +281,9 @@ class Session(contextlib.ExitStack):
 
     def _update_facts(self) -> None:
         status = self.status
-        self._facts, status.doubts = facts_of(self.plan.name, self.sampler, self._judged_device())
+        self._facts, status.doubts = facts_of(self.plan.name, self.sampler, self.judged_device())
+        if self._facts.probe == "cuda":
+            status.expandable_setting = expandable_setting()
         if self.sampler.has_moved_since(0) or status.failure:  # or nothing will ask how long it lasts
             status.room.free, status.room.step = room_of(self.sampler), self.sampler.step
         self._show_facts()
@@ -289,6 +309,8 @@ class Session(contextlib.ExitStack):
         self._update_facts()
         self._explain(error if self.status.failure and self.status.failure.is_out_of_memory else None)
         self.status.stop = stop
+        for observer in self._observers:
+            observer.after_stop(self)
         if self.retention and self._peaks:
             self.retention.note_stacks()
         self._close_peaks()

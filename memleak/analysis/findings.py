@@ -40,6 +40,9 @@ def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
         message += f" That went on until step {trend.ended_at:,}, and a longer stage would take more."
     if holders.bound or holders.buffer:
         message += f" {case.describe_bound() if holders.bound else case.describe_buffer()} That does not fit."
+    hint = _NOT_PLAIN if suspect.is_plain is False else kind.hint
+    if kind.finding == "fragmentation":
+        hint = kinds.fragmentation_hint(case.status.expandable_setting)
     room = case.room if kind.finding == "growth" else None
     pace = (rounded_per_step or per_step) + (suspect.heap_per_step if suspect.device == "cpu" else 0)
     return Finding(
@@ -50,7 +53,7 @@ def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
         per_step,
         case.lines.sites,
         holders.retainers,
-        holders.hint or (_NOT_PLAIN if suspect.is_plain is False else kind.hint),
+        holders.hint or hint,
         _steps_until_full(room, pace, trend),
         period=trend.period,
         **_moments(case),

@@ -157,7 +157,8 @@ def _retry_findings(recording: Recording, known: Sequence[Finding]) -> Iterator[
         is_explained = any(finding.device == device for finding in known)
         if len(rises) >= _FEWEST_RETRIES and rises[-1] > series.steps[-1] / 2 and not is_explained:
             message = f"The allocator on {device} had to flush its cache and retry {total:,} times."
-            yield Finding("fragmentation", message, "tensor", device, hint=kinds.FRAGMENTATION_HINT)
+            hint = kinds.fragmentation_hint(recording.status.expandable_setting)
+            yield Finding("fragmentation", message, "tensor", device, hint=hint)
 
 
 def _gpu_notes(recording: Recording) -> Iterator[str]:

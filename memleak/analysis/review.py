@@ -104,10 +104,12 @@ class Reviewer:
         reviews, traced = (self._reviewed_at, self._latest_review(recording)), sorted(self._traced)
         return Instruction(wait, *reviews, stop, traced, followed, due, early_review=self._next_review)
 
-    def _take_up(self, cases: Cases) -> None:
+    def _take_up(self, cases: Cases, plan: Plan) -> None:
         excused = (case for case in cases.excused if not (case.is_tolerated or case.suspect.is_afresh))
         open_ = [*cases.standing, *(case for case in excused if not cause_of(case, cases.standing, ()))]
-        self._found, self.suspects = cases.found, [case.suspect for case in open_]
+        # `fit` asks only about tensors, and a diagnosis of the rest would take its time.
+        wanted = (case for case in open_ if case.suspect.kind is kinds.TENSOR or not plan.has_reduced_card)
+        self._found, self.suspects = cases.found, [case.suspect for case in wanted]
 
     def _review(self, recording: Recording) -> None:
         earlier, step = self._reviewed_at, recording.steps
@@ -117,7 +119,7 @@ class Reviewer:
         ):  # it may end at any step, and a leak that starts late needs its line
             self._next_review = min(self._next_review, step + max(2 * MIN_STEPS, step // 8))
             self._note_floor(recording, earlier)
-        self._take_up(cases_so_far(recording))
+        self._take_up(cases_so_far(recording), recording.plan)
         keys = (suspect.key for suspect in self.suspects if suspect.is_rising)
         self._growing_since = {key: self._growing_since.get(key, step) for key in keys}
         for suspect in self.suspects:
@@ -249,7 +251,7 @@ class Reviewer:
         if not self._has_concluded and status.stop:
             log(recording, f"measuring stopped: {status.room.danger or status.stop.value}")
         if not self._has_concluded and status.stop is not Stop.SETTLED:
-            self._take_up(final_cases(recording))
+            self._take_up(final_cases(recording), plan)
             self._choose_traced()
             # Heap diagnoses are slow, so one that is recent enough is not made again.
             recent = [

@@ -12,7 +12,15 @@ PATIENCE = 1024
 # For noisy series, and for native caches: oneDNN alone keeps 1,024 kernels, one for each shape it meets.
 LONG_PATIENCE = 4096
 PLAIN_RATE = KIB  # a log of numbers that grows by less is only noted
-FRAGMENTATION_HINT = "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to fewer shapes."
+EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
+
+
+def fragmentation_hint(expandable_setting: str | None) -> str:
+    return (
+        f"Try {expandable_setting}, or pad inputs to fewer shapes."
+        if expandable_setting
+        else "Pad inputs to fewer shapes."
+    )
 
 
 class Limit(NamedTuple):
@@ -253,11 +261,7 @@ PRIVATE_POOL = _add(
     )
 )
 STRANDED, GAPS = (
-    _add(
-        SeriesKind(
-            name, "tensor", subject, finding="fragmentation", must_settle=False, hint=FRAGMENTATION_HINT
-        )
-    )
+    _add(SeriesKind(name, "tensor", subject, finding="fragmentation", must_settle=False))
     for name, subject in (
         ("stranded", "Reserved but unused memory on {device}"),
         ("inactive_split", "Memory in unusable gaps on {device}"),

@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from memleak.capture.kinds import EXPANDABLE
 from memleak.model.results import UNDECIDED, Holder, Resource, Result
 from memleak.model.site import Site
 from memleak.settings import Settings
@@ -43,7 +44,7 @@ class Plan:
     shared_limits: list[str] = field(default_factory=list)  # metrics that some job of the command must
     environment: dict[str, str] = field(default_factory=dict)
     emulated_card: str | None = None
-    has_reduced_card: bool = False  # by `fit`, which says so itself
+    has_reduced_card: bool = False  # it is a run of `fit`, which speaks of the card itself, and lets it fill
 
     @property
     def draft(self) -> Result:
@@ -246,6 +247,7 @@ class Status:
     stop: Stop | None = None
     failure: Failure | None = None
     fault: str | None = None  # of memleak's own, which ended the measuring
+    expandable_setting: str | None = EXPANDABLE  # what switches expandable segments on, unless they are
 
 
 class Cause(enum.Enum):

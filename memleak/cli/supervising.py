@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,6 +21,8 @@ from memleak.supervisor.supervisor import Supervisor
 from memleak.system.text import printable
 from memleak.undo.library import leave_outer_log
 from memleak.undo.log import UndoLog
+
+_LINE_SECONDS = 15
 
 
 def warn_of_leak(result: Result, seconds_per_step: float) -> None:
@@ -43,15 +46,40 @@ def protecting_files(settings: Settings, *, always: bool = False) -> AbstractCon
 
 @contextlib.contextmanager
 def supervising_workloads(
-    preload: str = PRELOAD, *, show_output: bool, capture: str | None, undo: UndoLog | None
+    preload: str = PRELOAD,
+    *,
+    show_output: bool,
+    capture: str | None,
+    undo: UndoLog | None,
+    logs_progress: bool = False,
 ) -> Iterator[Supervisor]:
+    """One that `logs_progress` writes a line now and then where it can draw no bar, as in a CI job."""
     captures = require_unused(Path(capture), None) if capture else None
     with Supervisor(
         Role.WORKLOAD, captures=captures, stdout=2 if show_output else None, preload=preload, undo=undo
     ) as supervisor:
         if sys.stderr.isatty() and not show_output and not logging.getLogger("memleak").handlers:
             supervisor.on_progress = supervisor.enter_context(_progress_bar())
+        elif logs_progress:
+            supervisor.on_progress = _progress_lines()
         yield supervisor
+
+
+def _stage(step: int) -> str:
+    return "set-up" if step == UNSET else f"step {step:,}" if step > 0 else "warm-up"
+
+
+def _progress_lines() -> Callable[[Plan, int], None]:
+    due = time.monotonic() + _LINE_SECONDS
+
+    def show(plan: Plan, step: int) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            due = time.monotonic() + _LINE_SECONDS
+            with contextlib.suppress(OSError):
+                print(printable(f"memleak: running {plan.name}: {_stage(step)}"), file=sys.stderr)
+
+    return show
 
 
 @contextlib.contextmanager
@@ -67,7 +95,8 @@ def _progress_bar() -> Iterator[Callable[[Plan, int], None]]:
             done = max(0, step)
             # An adaptive run can end at each doubling.
             total = plan.settings.steps or max(MIN_ADAPTIVE_STEPS, 1 << done.bit_length())
-            stage = "set-up" if step == UNSET else f"step {step:,}" if step > 0 else "warm-up"
-            progress.update(task, description=printable(plan.name), completed=done, total=total, at=stage)
+            progress.update(
+                task, description=printable(plan.name), completed=done, total=total, at=_stage(step)
+            )
 
         yield show

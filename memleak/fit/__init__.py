@@ -1,1 +1,1 @@
-"""Searches for the largest value that fits a card."""
+"""Says whether a job fits a card, the largest value that does, and what would make it fit."""

@@ -1,27 +1,33 @@
-"""Searches one card after another."""
+"""Answers for each card and each combination of choices."""
 
-import logging
+import json
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from memleak.analysis.ranks import merge
+from memleak.capture.fit_runs import IMPORTS
 from memleak.capture.records import Plan
 from memleak.emulator.choice import emulate_if_asked
-from memleak.emulator.launch import Emulation, enter
-from memleak.fit.answer import answer_of
-from memleak.fit.cards import DEFAULT_HEADROOM, chosen_cards, without_headroom
-from memleak.fit.search import next_value
-from memleak.fit.target import Program, Target, find_program
-from memleak.fit.trials import Bounds, Trial, run_trial
+from memleak.emulator.launch import enter
+from memleak.fit.answer import result_of
+from memleak.fit.cards import BYTES_PER_COMMUNICATOR, DEFAULT_HEADROOM, chosen_cards, require_room
+from memleak.fit.imports import shared_imports
+from memleak.fit.knobs import describe
+from memleak.fit.questions import answer
+from memleak.fit.remedies import try_remedies
+from memleak.fit.runner import Bounds, Runner
+from memleak.fit.target import Target, find_program
+from memleak.fit.trials import Run
+from memleak.fit.work import Work, together
+from memleak.model.cards import Card
 from memleak.model.results import Result
 from memleak.settings import Settings
 from memleak.supervisor.supervisor import Supervisor
 from memleak.system.errors import UsageError
 from memleak.system.tasks import Task
-
-_log = logging.getLogger("memleak")
 
 
 @dataclass
@@ -29,71 +35,86 @@ class Fitter:
     target: Target
     configured: Settings
     flags: dict[str, Any]
+    remedies: bool | None  # None tries them where the job does not fit
     open_supervisor: Callable[[str], AbstractContextManager[Supervisor]]  # is given what to preload
-    _reserved: dict[int, int] = field(default_factory=dict)  # bytes by value, on the cards so far
-    _was_interrupted: bool = False
 
     def fit(self, gpus: Sequence[str], headroom: int | None) -> list[Result]:
-        """Return a result for each card. Without a `headroom`, an emulated card gets the default."""
-        cards = chosen_cards(gpus, self.configured, self.flags)
-        if not cards:
-            emulate_if_asked(self.configured, {**self.flags, "gpu": gpus[0] if gpus else None})
-            return [self._on_card(None, headroom or 0)]
-        headroom, results = DEFAULT_HEADROOM if headroom is None else headroom, []
-        for card, smaller in [(card, without_headroom(card, headroom)) for card in cards]:
-            enter(smaller)
-            self.configured = self.configured.updated(gpu=card.gpu)
-            result = self._on_card(card, headroom, smaller.card.capacity)
-            name = f"{result.name} on {card.card.description}" if len(cards) > 1 else result.name
-            results.append(replace(result, name=name))
-            if self._was_interrupted:
-                break
-        return results
-
-    def _on_card(self, emulation: Emulation | None, headroom: int, room: int = 0) -> Result:
+        """Without a `headroom`, an emulated card gets the defaults."""
+        emulations = chosen_cards(gpus, self.configured, self.flags)
+        cards = [one.card for one in emulations]
+        per_communicator = BYTES_PER_COMMUNICATOR * (headroom is None)
+        headroom = DEFAULT_HEADROOM * bool(cards) if headroom is None else headroom
+        for card in cards:
+            require_room(card, headroom)
         settings = replace(self.configured, limits={}).updated(**self.flags)
+        self._validate(settings, headroom, is_emulated=bool(cards))
+        if emulations:
+            enter(emulations[0])
+            self.configured = self.configured.updated(gpu=emulations[0].gpu)
+        else:
+            emulate_if_asked(self.configured, {**self.flags, "gpu": gpus[0] if gpus else None})
+        # A rank's packages may read its number as they are imported.
+        shared = shared_imports(self.target)[: int(not self.target.is_script) if settings.ranks else None]
+        os.environ[IMPORTS] = json.dumps(shared)
+        with self.open_supervisor("memleak.agent.fit.preloading:preload") as supervisor:
+            if not (cards or settings.limits):
+                _require_gpu(supervisor, settings)
+            program = find_program(supervisor, self.target, self.configured, self.flags)
+            if isinstance(program, Result):
+                return [program]
+            # A script may load data for as long as it likes, as under `watch`.
+            timeout = self.flags["timeout"] if self.target.is_script else program.plan.settings.timeout
+            bounds = Bounds(settings.limits, headroom, per_communicator, timeout)
+            return self._on_each(Runner(supervisor, program, bounds), cards)
+
+    def _validate(self, settings: Settings, headroom: int, *, is_emulated: bool) -> None:
         has_no_card = settings.device in ("cpu", "sim")
         if has_no_card and not settings.limits:
             advice = "Give one, such as --limit peak_bytes=8GiB."
             raise UsageError(f"On {settings.device} there is no card to fill, so fit needs a limit. {advice}")
-        if has_no_card and headroom and not emulation:
+        if has_no_card and headroom and not is_emulated:
             raise UsageError(f"--headroom is room on a card, and {settings.device} is none.")
-        preload = (
-            f"memleak.agent.steps.fit_trial:preload_for_{'scripts' if self.target.is_script else 'workloads'}"
-        )
-        with self.open_supervisor(preload) as supervisor:
-            if not emulation and not settings.limits:
-                _require_gpu(supervisor, settings)
-            program = find_program(supervisor, self.target, self.configured, self.flags)
-            if isinstance(program, Result):
-                return program
-            bounds = Bounds(settings.limits, 0 if emulation else headroom)
-            trials = self._search(supervisor, program, bounds, room)
-            self._was_interrupted = supervisor.was_interrupted
-        free = (trial for trial in trials if trial.reading.reserved and not trial.reading.was_pressed)
-        self._reserved |= {trial.value: trial.reserved for trial in free}
-        card = emulation.card if emulation else None
-        return answer_of(program.plan.name, self.target.span, trials, card, headroom)
+        if self.remedies and (has_no_card or not is_emulated):
+            raise UsageError("--remedies runs on the emulated GPU, so it needs --gpu CARD.")
 
-    def _search(self, supervisor: Supervisor, program: Program, bounds: Bounds, room: int) -> list[Trial]:
-        span, trials = self.target.span, list[Trial]()
-        expected = {} if bounds.limits else {value: size / room for value, size in self._reserved.items()}
-        # A script may load data for as long as it likes, as under `watch`.
-        timeout = self.flags["timeout"] if self.target.is_script else program.plan.settings.timeout
-        show = supervisor.on_progress
-        supervisor.on_progress = lambda plan, step: show(replace(plan, name=span.at(value or 0)), step)
-        while (value := next_value(span.values, [trial.reading for trial in trials], expected)) is not None:
-            trials.append(trial := run_trial(supervisor, program, bounds, value, timeout))
-            _log.debug("%s: %s", span.at(value), trial.end.value)
-            if trial.problem:
+    def _on_each(self, runner: Runner, cards: Sequence[Card | None]) -> list[Result]:
+        results: list[Result] = []
+        for card in cards or [None]:
+            runs = [Run(card, choices) for choices in self.target.knobs.combinations]
+            on = f"on {card.description}" if card and len(cards) > 1 else ""
+            names = (
+                " ".join(filter(None, [runner.program.plan.name, describe(one.choices), on])) for one in runs
+            )
+            works = [self._result(runner, run, name) for run, name in zip(runs, names, strict=True)]
+            results += runner.finish(together(works))
+            if runner.supervisor.was_interrupted:
                 break
-        return trials
+        set_aside = next(filter(None, (trial.result.set_aside for trial in runner.trials.values())), None)
+        return [replace(result, set_aside=set_aside) for result in results]
+
+    def _result(self, runner: Runner, run: Run, name: str) -> Work[Result]:
+        span = self.target.knobs.span
+        values = span.values if span else None
+        found = yield from answer(run, values, _expected(runner, run))
+        shown, remedies = found.shown, None
+        is_wanted = not shown.fits if self.remedies is None else self.remedies
+        if is_wanted and run.card and shown.account.room and not shown.is_final:
+            has_ranks = bool(runner.program.plan.settings.ranks)
+            remedies = yield from try_remedies(shown, values, has_ranks=has_ranks)
+        return result_of(name, span, found, remedies)
+
+
+def _expected(runner: Runner, run: Run) -> dict[int, float]:
+    """Return the loads that the runs on earlier cards foretell for this one."""
+    if run.card is None or runner.bounds.limits:
+        return {}
+    alike = (one for one in runner.trials.values() if replace(one.run, card=run.card, value=0) == run)
+    free = (one for one in alike if one.fits and not one.reading.was_pressed)
+    return {one.run.value: one.account.highest / (run.card.capacity - one.headroom) for one in free}
 
 
 def _require_gpu(supervisor: Supervisor, settings: Settings) -> None:
     plan = Plan("looking for a GPU", replace(settings, ranks=None))
-    outcomes = supervisor.run(
-        plan, Task("memleak.agent.steps.fit_trial:require_gpu", ()), timeout=None, keep=False
-    )
+    outcomes = supervisor.run(plan, Task("memleak.agent.fit.trial:require_gpu", ()), timeout=None, keep=False)
     if (result := merge(outcomes, plan)[0]).bad_input:
         raise UsageError(result.reason)

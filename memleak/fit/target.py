@@ -1,12 +1,14 @@
-"""What is run for a value: a workload that takes it as an argument, or a script with it in its arguments."""
+"""What is run: a workload that takes the knobs as arguments, or a script that has them in its arguments."""
 
+import ast
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from memleak.capture.records import Plan, Role
-from memleak.fit.span import Span
+from memleak.fit.knobs import Choices, Knobs
 from memleak.model.results import Result
 from memleak.settings import Settings
 from memleak.supervisor.suite import Workload, find_workloads
@@ -18,6 +20,7 @@ from memleak.targets import Job, refuse_notebook
 # The first step makes the optimizer's state, the second is the first with it, and the allocator may need
 # two more to settle where its blocks lie.
 WARMUP, STEPS = 1, 3
+_MARK = re.compile(rb"(?m)^\s*@(\w+\.)*scenario\b")
 
 
 @dataclass(frozen=True)
@@ -27,49 +30,58 @@ class Target:
     text: str
     arguments: Sequence[str]
     is_module: bool
-    span: Span
+    knobs: Knobs
     step_on: str | None
 
     @property
     def is_script(self) -> bool:
-        return self.is_module or bool(self.arguments)
+        """Importing a file to look for marks would run it, so its text decides."""
+        file = Path(self.text)
+        return (
+            self.is_module or bool(self.arguments) or (file.is_file() and not _MARK.search(file.read_bytes()))
+        )
 
     def validate(self) -> None:
-        name, placeholder = self.span.name, self.span.placeholder
         refuse_notebook(self.text)
-        if self.is_script and not any(placeholder in argument for argument in self.arguments):
-            problem = f"No argument of {self.text} has {placeholder} in it, so the value would go nowhere."
-            raise UsageError(f"{problem} memleak's own options go before {self.text}.")
         if not self.is_script and self.step_on:
             raise UsageError("--step-on is for a script. A workload's steps are its calls or its yields.")
-        # Importing a script to look for marks would run it.
-        if (
-            not self.is_script
-            and (file := Path(self.text)).is_file()
-            and b"scenario" not in file.read_bytes()
-        ):
-            as_script = f"{self.text} --{name.replace('_', '-')} {placeholder}"
-            advice = f"Write {self.text}:FUNCTION, or for a script something like `{as_script}`."
-            raise UsageError(f"Nothing says where {name} goes in {self.text}. {advice}")
+        for name in self.knobs.names if self.is_script else ():
+            if not (self.arguments or self.is_module):
+                as_script = f"{self.text} --{name.replace('_', '-')} {{{name}}}"
+                advice = f"Write {self.text}:FUNCTION, or for a script something like `{as_script}`."
+                raise UsageError(f"Nothing says where {name} goes in {self.text}. {advice}")
+            if not any(f"{{{name}}}" in argument for argument in self.arguments):
+                problem = f"No argument of {self.text} has {{{name}}} in it, so the value would go nowhere."
+                raise UsageError(f"{problem} memleak's own options go before {self.text}.")
 
 
 @dataclass(frozen=True)
 class Program:
-    """A target that was found, with the plan for each of its runs."""
+    """A target that was found, with the plan of a short run."""
 
     target: Target
     plan: Plan
     workload: Workload | None  # None for a script
 
-    def task(self, value: int, scratch: Path) -> Task:
-        span, workload = self.target.span, self.workload
-        if workload is None:
-            arguments = [one.replace(span.placeholder, str(value)) for one in self.target.arguments]
+    def task(self, choices: Choices, scratch: Path) -> Task:
+        if (workload := self.workload) is None:
+            arguments = list(self.target.arguments)
+            for name, value in choices:
+                arguments = [one.replace(f"{{{name}}}", str(value)) for one in arguments]
             return Task("memleak.agent.steps.script_job:run_script", (arguments, self.target.is_module))
         for folder in ("tmp_path", "t"):
             (scratch / folder).mkdir()
-        job = Job(scratch, workload.source, workload.function, workload.mark, varied={span.name: value})
+        varied = {name: _as_argument(value) for name, value in choices}
+        job = Job(scratch, workload.source, workload.function, workload.mark, varied=varied)
         return Task("memleak.agent.steps.workload_job:work", (job,))
+
+
+def _as_argument(value: str | int) -> object:
+    """`False` and `0.5` are meant as Python means them, and `bf16` as text."""
+    try:
+        return ast.literal_eval(str(value))
+    except (ValueError, SyntaxError):
+        return value
 
 
 def find_program(
@@ -78,14 +90,16 @@ def find_program(
     """A failed import gives its Result."""
     if target.is_script:
         settings = _shortened(replace(configured, ranks=None).updated(**flags), flags)
-        return Program(target, Plan(target.text, settings, "The script", Role.SCRIPT, target.step_on), None)
+        plan = Plan(target.text, settings, "The script", Role.SCRIPT, target.step_on, has_reduced_card=True)
+        return Program(target, plan, None)
     found = find_workloads(supervisor, [target.text], configured, flags)
     if len(found) > 1:
         names = ", ".join(one.name for one in found)
         raise UsageError(f"{target.text} stands for {len(found)} workloads. Name one of: {names}.")
     if isinstance(found[0], Result):
         return found[0]
-    return Program(target, Plan(found[0].name, _shortened(found[0].settings, flags)), found[0])
+    plan = Plan(found[0].name, _shortened(found[0].settings, flags), has_reduced_card=True)
+    return Program(target, plan, found[0])
 
 
 def _shortened(settings: Settings, flags: dict[str, Any]) -> Settings:

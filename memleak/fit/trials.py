@@ -1,21 +1,18 @@
-"""Runs a program with one value, and says whether it fitted."""
+"""One run of the job, and whether it fitted."""
 
 import enum
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from memleak.analysis.limits import limit_findings
-from memleak.analysis.ranks import Outcome, merge
-from memleak.capture.card_states import CardState, read_states
+from memleak.analysis.ranks import Outcome
+from memleak.capture.fit_runs import Account, Length
+from memleak.fit.knobs import Choices
 from memleak.fit.search import Reading
-from memleak.fit.target import Program
+from memleak.model.cards import Card
 from memleak.model.results import BUILT_IN_METRICS, Finding, Result
-from memleak.supervisor.supervisor import Supervisor
 from memleak.system.errors import UsageError, suggest
-from memleak.system.ranks import rank_environments
-from memleak.system.tasks import Task
 
 # How a full card shows where torch's native allocator is not the one that notices.
 _CARD_IS_FULL = re.compile(
@@ -35,111 +32,138 @@ class End(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Bounds:
-    """What a run must stay within."""
+class Run:
+    """What to run."""
 
-    limits: Mapping[str, float]
-    kept_free: int = 0  # of a real card. An emulated one is made smaller instead
+    card: Card | None = None  # an emulated one, with its headroom
+    choices: Choices = ()
+    value: int = 0  # of the range, if there is one
+    length: Length | int = Length.SHORT
+    remedies: frozenset[str] | None = None
+    cards: int = 1  # to shard over
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One run, by the rank that decided it."""
+    """A run that is over, by the rank that decided it."""
 
-    value: int
+    run: Run
     end: End
     result: Result
+    account: Account = field(default_factory=Account)
+    headroom: int = 0  # for the context. That for communicators is in the account
+    is_complete: bool = (
+        False  # it took all its steps, as it does on an emulated card even if that is too small
+    )
     load: float = 0  # as a share of the tightest bound
-    card: CardState | None = None  # at the first refusal, if there was one
-    broken: list[Finding] = field(default_factory=list)
+    broken: list[Finding] = field(default_factory=list)  # limits
+    leaks: list[Finding] = field(default_factory=list)
     problem: str = ""  # why it has failed or was not measured
 
     @property
+    def fits(self) -> bool:
+        return self.end is End.FITS
+
+    @property
+    def is_final(self) -> bool:
+        """Whether no other value could lead to an answer."""
+        return bool(self.problem or self.leaks)
+
+    @property
     def peak(self) -> int | None:
-        """None unless it ran to its end. A card must hold the set-up too, which a limit leaves out."""
-        if self.end not in (End.FITS, End.OVER_LIMIT):
+        """A card must hold the set-up too, which a limit leaves out."""
+        if not self.is_complete:
             return None
-        return _highest_peak(self.result) if self.card else int(self.result.metrics.get("peak_bytes", 0))
+        return (
+            _highest_peak(self.result) if self.account.room else int(self.result.metrics.get("peak_bytes", 0))
+        )
 
     @property
     def reserved(self) -> int:
-        return int(self.result.metrics.get("reserved_bytes", 0))
+        return self.account.highest - self.account.communicator_bytes
+
+    @property
+    def needed(self) -> int | None:
+        """The card on which it runs just so. If that is above its own card, it is only an estimate."""
+        return self.account.highest + self.headroom if self.is_complete and self.account.highest else None
 
     @property
     def reading(self) -> Reading:
-        reading = Reading(self.value, self.end is End.FITS, self.load, self.end is End.OUT_OF_MEMORY)
-        if self.card is None or self.peak is None:
+        reading = Reading(self.run.value, self.fits, self.load, not self.is_complete)
+        if not (self.account.room and self.is_complete):
             return reading
         was_pressed = any(one.values[-1] for one in self.result.series if one.name == "retries")
-        return replace(reading, reserved=self.reserved / self.card.room, was_pressed=was_pressed)
+        return replace(reading, reserved=self.account.highest / self.account.room, was_pressed=was_pressed)
 
 
 def _highest_peak(result: Result) -> int:
     return int(max(result.metrics.get(name, 0) for name in ("peak_bytes", "setup_peak_bytes")))
 
 
-def run_trial(
-    supervisor: Supervisor, program: Program, bounds: Bounds, value: int, timeout: float | None
-) -> Trial:
-    scratch, plan = supervisor.new_scratch(), program.plan
-    states = scratch / "states"
-    task = Task(
-        "memleak.agent.steps.fit_trial:work", (program.task(value, scratch), states, bounds.kept_free)
-    )
-    ranks = rank_environments(plan.settings.ranks) if plan.settings.ranks else []
-    outcomes = supervisor.run(plan, task, ranks, timeout=timeout, keep=False)
-    cards = read_states(states)
-    shutil.rmtree(scratch, ignore_errors=True)
-    results = merge(outcomes, plan)
-    if results[0].bad_input:
-        raise UsageError(results[0].reason)
-    if supervisor.was_interrupted:
-        return Trial(value, End.INTERRUPTED, results[0], problem="memleak was interrupted")
-    return judge_trial(value, outcomes, results, cards, bounds.limits)
-
-
 def judge_trial(
-    value: int,
+    run: Run,
     outcomes: Sequence[Outcome],
     results: Sequence[Result],
-    cards: Sequence[CardState],
+    accounts: Sequence[Account],
     limits: Mapping[str, float],
 ) -> Trial:
     """`outcomes` and `results` have an item for each rank."""
-    pairs = zip(outcomes, results, strict=False)
+    first = accounts[0] if accounts else Account()
+    fullest = max(accounts, key=lambda one: (bool(one.refusal), one.highest - one.room), default=first)
+    account = replace(fullest, covers=first.covers, unseen=first.unseen, enough=first.enough)
+    account.unknown_shapes = sorted({line for one in accounts for line in one.unknown_shapes})
+    pairs = (
+        () if first.was_interrupted else zip(outcomes, results, strict=False)
+    )  # each rank at its own moment
     failed = [result for one, result in pairs if one.failed_at or result.verdict in ("error", "skipped")]
     culprit = next((result for result in failed if result.traceback), failed[0] if failed else None)
-    if refusal := next((state for state in cards if state.requested), None):
-        result = replace(culprit or results[0], device=f"cuda:{refusal.device}")
-        load = (refusal.allocated + refusal.requested) / refusal.room
-        return Trial(value, End.OUT_OF_MEMORY, result, load, refusal)
-    if culprit and _CARD_IS_FULL.search(culprit.traceback or ""):
-        return Trial(value, End.OUT_OF_MEMORY, culprit)
-    card = min(cards, key=lambda state: state.room, default=None)
+    leaks = next(filter(None, map(_leaks_of, results)), []) if run.length is Length.LONG else []
+    trial = Trial(run, End.OUT_OF_MEMORY, culprit or results[0], account, leaks=leaks)
+    if refusal := account.refusal:
+        result = replace(trial.result, device=f"cuda:{refusal.device}")
+        return replace(trial, result=result, load=(refusal.allocated + refusal.requested) / account.room)
+    if culprit and (account.highest > account.room or _CARD_IS_FULL.search(culprit.traceback or "")):
+        return trial
     if culprit:
-        return Trial(value, End.FAILED, culprit, card=card, problem=culprit.reason or "")
+        return replace(trial, end=End.FAILED, problem=culprit.reason or "", leaks=[])
     if doubts := [doubt for one in outcomes for doubt in one.blind_spots]:
-        return Trial(value, End.UNMEASURED, results[0], problem=" ".join(dict.fromkeys(doubts)))
-    trials = [_judge_rank(value, result, card, limits) for result in results]
-    return max(trials, key=lambda trial: (trial.end is End.UNMEASURED, trial.end is not End.FITS, trial.load))
+        return replace(trial, end=End.UNMEASURED, problem=" ".join(dict.fromkeys(doubts)))
+    trials = [_judge_rank(replace(trial, result=result), limits) for result in results]
+    return max(trials, key=lambda trial: (trial.end is End.UNMEASURED, not trial.fits, trial.load))
 
 
-def _judge_rank(value: int, result: Result, card: CardState | None, limits: Mapping[str, float]) -> Trial:
+def _leaks_of(result: Result) -> list[Finding]:
+    """Return the growth that fills the judged device, or that hangs on its tensors as a graph does."""
+    growth = (one for one in result.findings if one.kind == "growth")
+    return [
+        one
+        for one in growth
+        if one.resource == "graph" or (one.resource, one.device) == ("tensor", result.device)
+    ]
+
+
+def _judge_rank(trial: Trial, limits: Mapping[str, float]) -> Trial:
+    result, account = trial.result, trial.account
     if "peak_bytes" not in result.metrics and "setup_peak_bytes" in result.metrics:  # it ended in warm-up
         result = replace(result, metrics={"peak_bytes": _highest_peak(result), **result.metrics})
-    metrics, is_on_card = result.metrics, card is not None and (result.device or "").startswith("cuda")
+    metrics, is_on_card = result.metrics, bool(account.room) and (result.device or "").startswith("cuda")
     if not (is_on_card or limits):
         advice = "Move its tensors there, or give a limit such as --limit peak_bytes=8GiB."
-        return Trial(value, End.UNMEASURED, result, problem=f"It never used the GPU. {advice}")
+        return replace(trial, end=End.UNMEASURED, problem=f"It never used the GPU. {advice}")
     for name in limits.keys() - metrics.keys():
         problem = f"There is a limit on {name!r}, but no such metric was measured."
         if name not in BUILT_IN_METRICS:
             raise UsageError(f"{problem} {suggest(name, metrics)}")
-        return Trial(value, End.UNMEASURED, result, problem=problem)
+        return replace(trial, end=End.UNMEASURED, problem=problem)
     # A limit of zero and a metric that is NaN decide a run, but give the curve nothing to go by.
     loads = [load for name, limit in limits.items() if limit and 0 <= (load := metrics[name] / limit) < 1e18]
-    if card and is_on_card:
-        loads.append((_highest_peak(result) + metrics.get("workspace_bytes", 0)) / card.room)
+    if is_on_card:
+        held = _highest_peak(result) + metrics.get("workspace_bytes", 0) + account.communicator_bytes
+        loads.append(held / account.room)
+    else:
+        account = replace(account, room=0, highest=0)
     broken = limit_findings(metrics, limits, result.device)
-    end = End.OVER_LIMIT if broken else End.FITS
-    return Trial(value, end, result, max(loads, default=0), card if is_on_card else None, broken)
+    is_full = bool(trial.run.card) and account.highest > account.room
+    end = End.OUT_OF_MEMORY if is_full else End.OVER_LIMIT if broken else End.FITS
+    trial = replace(trial, end=end, result=result, account=account, is_complete=True)
+    return replace(trial, load=max(loads, default=0), broken=[] if is_full else broken)

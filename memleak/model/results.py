@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any, Literal, get_args
 
 from memleak.model.breakdown import CATEGORY_METRICS, HOST_PEAK, Breakdown, Level
+from memleak.model.remedies import Remedy, RemedyPlan
 from memleak.model.site import Site
 from memleak.system.errors import CheckFailed
 
@@ -137,6 +138,9 @@ class Result:
     recomputes: bool | None = None  # activations, as checkpointing does. It is known where the levels are
     update_command: str | None = None  # that accepts its regressions
     set_aside: str | None = None  # the folder with what the program wrote, if that was taken back
+    choices: dict[str, str | int] = field(default_factory=dict)  # of `fit`: the values of its other knobs
+    remedies: list[Remedy] = field(default_factory=list, repr=False)
+    plan: RemedyPlan | None = field(default=None, repr=False)
     output: str = field(default="", repr=False)  # the end of what a workload printed. It is never saved
 
     @property

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from memleak.model.results import Result
 from memleak.model.units import format_bytes, format_exact_bytes
 from memleak.render.charts import Variant
+from memleak.render.remedies import changes_of
 from memleak.render.wording import metric_label, metric_value
 from memleak.system.text import printable
 
-# A run that ran out of memory has no size, and is drawn this much longer than the room or any other run.
+# A run that broke off for lack of memory has no size, and is drawn this much longer than all else.
 _OVERFLOW = 1.12
 _RAN_OUT = "out of memory"
+_FITS = {True: "fits", False: "does not fit"}
 _RUN_COLOURS = {
     "peak": "var(--used)",
     "over the limit": "var(--wasted)",
@@ -49,7 +51,43 @@ def bar_charts(variants: Sequence[Variant]) -> list[BarChart]:
         charts.append(
             _fit_bars(result, _fit_title(result, format_exact_bytes if is_shared else format_bytes))
         )
+    charts += [
+        _remedy_bars(variant, is_alone=len(variants) == 1) for variant in variants if variant.result.remedies
+    ]
     return [chart for chart in charts if chart.bars]
+
+
+def _remedy_bars(variant: Variant, *, is_alone: bool) -> BarChart:
+    """The card that the job needs as it stands and with each remedy, against the card that there is."""
+    metrics = variant.result.metrics
+    capacity = metrics.get("room_bytes", 0) + metrics.get("headroom_bytes", 0)
+    rows = [(label, one.needed_bytes, one.fits) for label, one in changes_of(variant.result)]
+    if needed := metrics.get("needed_bytes"):
+        rows.insert(0, ("as it stands", int(needed), needed <= capacity))
+    full, colours = (
+        max(capacity, *(size for _, size, _ in rows)),
+        {True: "var(--used)", False: "var(--wasted)"},
+    )
+    bars = []
+    for label, size, fits in rows:
+        caption = f"needs {format_bytes(size)}, {_FITS[fits]}"
+        bars.append(Bar(label, caption, [(colours[fits], _percent(size, full))], _percent(capacity, full)))
+    legend = [(colours[fits], _FITS[fits]) for fits in colours if any(row[2] == fits for row in rows)]
+    title = "Remedies" if is_alone else f"Remedies for {variant.label}"
+    return BarChart(title, bars, legend, f"the card, {format_bytes(capacity)}")
+
+
+def choice_bars(results: Sequence[Result]) -> BarChart | None:
+    """One chart for all combinations of `fit`'s knobs: the largest value, or else the needed memory."""
+    chosen = [result for result in results if result.choices]
+    metric = "largest_fit" if any("largest_fit" in one.metrics for one in chosen) else "needed_bytes"
+    full, bars = max((one.metrics.get(metric, 0) for one in chosen), default=0), []
+    for result in chosen:
+        value = result.metrics.get(metric)
+        caption = result.verdict if value is None else f"{metric_value(metric, value)}, {result.verdict}"
+        colour = "var(--used)" if result.verdict == "pass" else "var(--wasted)"
+        bars.append(Bar(printable(result.name), caption, [(colour, _percent(value, full))] if value else []))
+    return BarChart("Largest fit" if metric == "largest_fit" else "Needed memory", bars, []) if bars else None
 
 
 def _metric_bars(variants: Sequence[Variant], metric: str) -> BarChart:
@@ -83,7 +121,8 @@ def _fit_bars(result: Result, title: str) -> BarChart:
     table, room = result.tables[0], result.metrics.get("room_bytes", 0)
     runs = [dict(zip(table.columns[1:], row[1:], strict=False)) for row in table.rows]
     longest = max([room, 1, *(cell for run in runs for cell in run.values() if isinstance(cell, int))])
-    full = longest * _OVERFLOW if any(run.get("run") == _RAN_OUT for run in runs) else longest
+    has_no_size = any(run.get("run") == _RAN_OUT and not run.get("peak_bytes") for run in runs)
+    full = longest * _OVERFLOW if has_no_size else longest
     bars, drawn = [], set[str]()
     for row, run in zip(table.rows, runs, strict=True):
         sizes, caption = _sizes_of(run, full)
@@ -101,7 +140,7 @@ def _sizes_of(run: dict[str, str | int], full: float) -> tuple[dict[str, float],
     peak, reserved, end = run.get("peak_bytes"), run.get("reserved_bytes"), str(run.get("run", ""))
     if not isinstance(peak, int):
         return {_RAN_OUT: full} if end == _RAN_OUT else {}, end
-    sizes: dict[str, float] = {"peak" if end == "fits" else "over the limit": peak}
+    sizes: dict[str, float] = {{"fits": "peak", _RAN_OUT: _RAN_OUT}.get(end, "over the limit"): peak}
     figures = [f"{format_bytes(peak)} peak"]
     if isinstance(reserved, int) and reserved:
         sizes["reserved"] = max(0, reserved - peak)

@@ -6,6 +6,7 @@ from memleak.model.results import COUNTED_RESOURCES, FORESEEABLE_STEPS, RETAINED
 from memleak.model.site import Site
 from memleak.render import peaks, wording
 from memleak.render.grids import Grid, headline_metrics, metrics_grid, table_grid
+from memleak.render.remedies import describe_plan, remedies_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import (
     first_rows,
@@ -85,11 +86,13 @@ def details_of(
     if result.reason:
         statements.append(Statement(printable_lines(result.reason), []))
     remarks = _untabled_metrics(result) if with_metrics else []
+    remarks += [_prose("plan", text) for text in [describe_plan(result)] if text]
     remarks += [_prose("note", note) for note in result.notes]
     if with_output and result.output:
         remarks.append(_prose("note", f"Its last output:\n{result.output}"))
     traceback = printable_lines(result.traceback) if result.traceback else []
     grids = [table_grid(table) for table in result.tables if table.rows and table.columns]
+    grids += [remedies_grid(result)] if result.remedies else []
     if has_regressed(result) and not draws_peak:  # the views of one peak would not show what changed
         compared = {name: value for name, value in result.metrics.items() if name in result.baseline}
         grids.append(replace(metrics_grid(replace(result, metrics=compared)), title="Against the baseline"))

@@ -15,7 +15,13 @@ _HEADLINE_METRICS = (
     {"file_bytes": "file", "tensor_bytes": "used", "wasted_bytes": "wasted"},
     {"reserved_bytes": "reserved", "allocated_bytes": "allocated", "inactive_split_bytes": "split"},
 )
-_FIT_METRICS = {"largest_fit": "largest fit", "peak_bytes": "peak", "room_bytes": "room", "fit_runs": "runs"}
+_FIT_METRICS = {
+    "largest_fit": "largest fit",
+    "peak_bytes": "peak",
+    "needed_bytes": "needs",
+    "room_bytes": "room",
+    "fit_runs": "runs",
+}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jinja2
 from memleak.model.results import Report, Result
 from memleak.model.units import format_bytes
 from memleak.render import peaks, timeline, wording
-from memleak.render.bars import BarChart, bar_charts
+from memleak.render.bars import BarChart, bar_charts, choice_bars
 from memleak.render.charts import Chart, Variant, step_charts, variants_of
 from memleak.render.details import details_of
 from memleak.render.grids import metrics_grid, verdict_grids
@@ -50,6 +50,7 @@ def render(report: Report) -> str:
         caveats=wording.caveats(report.results),
         environment=wording.environment_of(report),
         verdicts=verdict_grids(report.results),
+        choices=choice_bars(report.results),
         workloads=workloads,
         anchor_of=lambda result: anchors[id(result)],
         status_of=wording.status_of,

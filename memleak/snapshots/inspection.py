@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from memleak.capture.kinds import FRAGMENTATION_HINT
+from memleak.capture.kinds import EXPANDABLE, fragmentation_hint
 from memleak.checkpoints.formats import opened
 from memleak.checkpoints.unpickler import load_inert
 from memleak.model.places import Place, Places
@@ -89,6 +89,8 @@ def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: 
     if gaps > _FRAGMENTED_BYTES and gaps > _FRAGMENTED_SHARE * reserved:
         share = f"{gaps / reserved:.0%} of the reserved memory"
         message = f"{split}, or {share}, lies in gaps that cannot be released."
-        finding = Finding("fragmentation", message, "tensor", draft.device, hint=FRAGMENTATION_HINT)
+        finding = Finding(
+            "fragmentation", message, "tensor", draft.device, hint=fragmentation_hint(EXPANDABLE)
+        )
         draft = replace(draft, findings=[finding])
     return decide(draft)

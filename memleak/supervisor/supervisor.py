@@ -66,6 +66,8 @@ class Supervisor(contextlib.ExitStack):
         self._is_isolated = role is Role.WORKLOAD
         self._undo, self._is_real = undo, not (self._is_isolated or current_emulation())
         self._fault: str | None = None  # of its own, in the job that is running
+        self._are_peers = True  # the processes that are running are the ranks of one job
+        self.has_changed_files = undo is None  # the last job, as far as is known
         self._signals = self.enter_context(Signals(DOORBELL))
         self._scratch = Path(tempfile.mkdtemp(prefix="memleak-"))
         self.callback(shutil.rmtree, self._scratch, ignore_errors=True)
@@ -100,6 +102,26 @@ class Supervisor(contextlib.ExitStack):
             plan, ranks = replace(plan, rank=world.rank), ()
         plan = replace(plan, emulated_card=emulated_card())
         plans = [replace(plan, rank=index) for index in range(len(ranks))] or [plan]
+        tasks = [replace(task, environment=task.environment | environment) for environment in ranks or [{}]]
+        return self._run(plans, tasks, timeout, keep=keep)
+
+    def run_side_by_side(
+        self, plans: list[Plan], tasks: list[Task], *, timeout: float | None
+    ) -> list[Outcome]:
+        """Run jobs of one process each, which have nothing to do with each other and change no file."""
+        world, self._are_peers = lone_rank(), False
+        plans = [
+            replace(one, rank=world.rank if world else None, emulated_card=emulated_card()) for one in plans
+        ]
+        try:
+            return self._run(plans, tasks, timeout, keep=False)
+        finally:
+            self._are_peers = True
+
+    def _run(
+        self, plans: list[Plan], tasks: list[Task], timeout: float | None, *, keep: bool
+    ) -> list[Outcome]:
+        plan = plans[0]
         for snapshot in filter(None, (own.own_snapshot for own in plans)):
             require_output(snapshot, "snapshot")
             if self._undo:
@@ -109,14 +131,15 @@ class Supervisor(contextlib.ExitStack):
             root = self._captures if keep and self._captures else self.new_scratch()
             number, versions = next(self._kept) if keep else 0, describe_environment()
             plans = [replace(own, environment=versions) for own in plans]
-            names = (f"{number}" if own.rank is None else f"{number}-rank{own.rank}" for own in plans)
+            names = [f"{number}" if own.rank is None else f"{number}-rank{own.rank}" for own in plans]
+            names = names if self._are_peers else [str(index) for index in range(len(plans))]
             trees += [
                 Tree(Folder(root / name, os.getpid()), own) for name, own in zip(names, plans, strict=True)
             ]
         folders: Sequence[Folder | None] = [tree.folder for tree in trees] or [None for _ in plans]
         tasks = [
-            Task(task.function, (own, folder, *task.arguments), task.environment | environment)
-            for own, folder, environment in zip(plans, folders, ranks or [{}], strict=True)
+            replace(task, arguments=(own, folder, *task.arguments))
+            for own, folder, task in zip(plans, folders, tasks, strict=True)
         ]
         if self._undo:
             self._undo.leave_alone(*(tree.folder.path for tree in trees if root == self._captures))
@@ -171,7 +194,9 @@ class Supervisor(contextlib.ExitStack):
         has_exited = cause is Cause.ITSELF and all(code >= 0 for code, _ in launcher.exits.values())
         if not (self._is_real and has_exited):
             launcher.kill({Cause.INTERRUPT: 1, Cause.START_UP: 0}.get(cause, 30))
-        return self._undo.settle() if self._undo else Undone()
+        undone = self._undo.settle() if self._undo else Undone()
+        self.has_changed_files = undone.has_changes or not self._undo
+        return undone
 
     def _ending(self, launcher: Launcher, index: int, cause: Cause) -> Ending:
         code, ended_at = launcher.exits.get(index, (0, time.time()))
@@ -191,7 +216,7 @@ class Supervisor(contextlib.ExitStack):
             ended = [i in launcher.exits or bool(one.main.header.is_finished) for i, one in enumerate(trees)]
             running = [tree for tree, is_over in zip(trees, ended, strict=True) if not is_over]
             self._answer(plan, running, any(ended))
-            self.on_progress(plan, trees[0].main.header.step)
+            self.on_progress(plan, (running or trees)[0].main.header.step)
             headers = [one.header for tree in trees for one in tree.trainers]
             earlier, beats = beats, [header.beat for header in headers]
             idle = idle + waited if beats == earlier else 0
@@ -217,8 +242,10 @@ class Supervisor(contextlib.ExitStack):
                 _ask_for_stacks(pids)
                 return Cause.TIMEOUT
             codes = {index: code for index, (code, _) in launcher.exits.items()}
-            if not is_paused and any(
-                _leaves_peers_waiting(one, codes.get(i)) for i, one in enumerate(trees) if ended[i]
+            if (
+                self._are_peers
+                and not is_paused
+                and any(_leaves_peers_waiting(one, codes.get(i)) for i, one in enumerate(trees) if ended[i])
             ):
                 since_failure += waited
             if since_failure > _GRACE_SECONDS and not all(ended):
@@ -232,7 +259,8 @@ class Supervisor(contextlib.ExitStack):
         together = [
             tree
             for tree in asking
-            if not (plan.role.runs_by_itself or tree.main.read().status.progress.has_ended)
+            if self._are_peers
+            and not (plan.role.runs_by_itself or tree.main.read().status.progress.has_ended)
         ]
         for tree in asking:
             if tree not in together:

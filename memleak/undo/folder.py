@@ -30,6 +30,7 @@ class Undone:
     set_aside: str | None = None
     restored: int = 0
     notes: list[str] = field(default_factory=list)
+    has_changes: bool = False  # other than new folders
 
     @property
     def lines(self) -> list[str]:
@@ -67,7 +68,7 @@ class LogFolder:
             restorer = self.restorer = Restorer(history, self.project, aside)
             restorer.restore(only_weights=only_weights)
             shown = self.set_aside if aside.exists() else None
-            undone = Undone(shown, len(restorer.restored), list(self._notes(restorer)))
+            undone = Undone(shown, len(restorer.restored), list(self._notes(restorer)), restorer.has_changes)
             if restorer.failures:
                 return undone, False
         for store in {backup.parent for backup in history.backups} | {self.path / "originals"}:

@@ -33,6 +33,8 @@ class Restorer:
         # Decided first, since moving and restoring change the files' times.
         self._homes = {one.file.inode: path for path, one in history.originals.items()}
         self._changed = [one for one in history.contents.values() if self._is_changed(one)]
+        has_new_files = any(not (path in self._own and self._own[path].is_folder) for path in history.placed)
+        self.has_changes = bool(history.originals or history.contents or has_new_files)
 
     def _new_file_at(self, path: Path) -> File | None:
         file, original = self._history.look_at(path), self._history.originals.get(path)

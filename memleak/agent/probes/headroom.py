@@ -21,8 +21,8 @@ _MOST = {"process": 64, "thread": 1024}
 class Headroom:
     """Compares the growth of memory, disk space and descriptors with what is left of them."""
 
-    def __init__(self, sampler: Sampler, folder: Path | None) -> None:
-        self._sampler, self._folder = sampler, folder
+    def __init__(self, sampler: Sampler, folder: Path | None, *, may_fill_gpus: bool = False) -> None:
+        self._sampler, self._folder, self._may_fill_gpus = sampler, folder, may_fill_gpus
         self._first: dict[str, int] = {}
         self._previous: dict[str, int] = {}
         self.is_too_little = False  # enough to convict what is growing, though it could go on
@@ -38,7 +38,7 @@ class Headroom:
         sampler = self._sampler
         counters = sampler.host.read_levels()
         sampler.schedule.glance(sampler.step, counters)
-        gpus = [one for one in sampler.usage.values() if one.probe.is_gpu]
+        gpus = [one for one in sampler.usage.values() if one.probe.is_gpu and not self._may_fill_gpus]
         # Memory that is allocated but not yet touched is missing from RSS.
         tensors = sum(one.probe.host_bytes() for one in sampler.usage.values())
         usage: dict[str, tuple[int, Callable[[], int | None]]] = {}

@@ -92,7 +92,7 @@ def _anonymous_bytes() -> int:
 def _count_children() -> int:
     """Count the processes that this one started, itself or through multiprocessing's fork server.
 
-    What a child starts in turn, as torch.compile's pool does, comes by that child's clock and not by the steps.
+    What a child starts in turn, as torch.compile's pool does, comes by that child's clock, not by the steps.
     """
     try:  # a microsecond, where listing them takes milliseconds
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

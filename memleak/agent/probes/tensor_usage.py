@@ -26,7 +26,7 @@ class TensorUsage:
         )
         self._peaks = capture.column(kinds.PEAK.name, probe.device, SLOW_CAPACITY)
         self.gauges = capture.gauges(probe.device)
-        self.live = self.blocks = self._most_needed = 0
+        self.live = self.blocks = self.last_peak = self._most_needed = 0
         self.restart()
 
     def _column(self, kind: kinds.SeriesKind) -> Column:
@@ -64,7 +64,8 @@ class TensorUsage:
         if not meter.resets_peak:  # which is known only once CUDA has started
             meter.resets_peak = self._may_reset_peak or self.probe.keeps_own_peak
         live, peak, blocks = meter.read_counters()
-        live, peak = live - self._zero, peak - self._zero
+        live = live - self._zero
+        peak = self.last_peak = peak - self._zero
         highest = _PEAK if step > 0 else _SETUP_PEAK
         if peak > gauges[highest]:
             gauges[highest] = peak

@@ -97,7 +97,7 @@ def unmet_requirement(requirements: list[str]) -> str | None:
 
 
 def arguments_for(
-    function: Callable[..., Any], name: str, offered: dict[str, Any], varied: Mapping[str, int]
+    function: Callable[..., Any], name: str, offered: dict[str, Any], varied: Mapping[str, object]
 ) -> dict[str, Any]:
     """Return those of the `offered` arguments that it takes, and the `varied` ones, which it must take."""
     arguments, parameters = dict[str, Any](varied), inspect.signature(function).parameters

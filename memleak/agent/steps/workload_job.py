@@ -22,6 +22,7 @@ from memleak.agent.steps import loading, process_group
 from memleak.agent.steps.children import follow_children, inherited
 from memleak.agent.steps.script_job import run_script
 from memleak.agent.steps.stepping import NotAStep, run_steps
+from memleak.agent.steps.watcher import StopScript
 from memleak.agent.supervised import open_capture, refuse
 from memleak.capture.file import Capture
 from memleak.capture.folder import Folder
@@ -119,11 +120,13 @@ def _measure(capture: Capture, folder: Folder, job: Job) -> None:
         run_steps(session, _workloads[0])
     except (UsageError, NotAStep):
         raise
+    except StopScript:  # `fit` has run out of time in the middle of a step
+        session.finish()
     except BaseException as error:
         if not session.is_closed:
             session.finish(Stop.FAILED, error)
         raise
-    if not session.is_closed and not job.varied:
+    if not (session.is_closed or plan.has_reduced_card):
         session.measure_retained(_drop_workload)
 
 

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "capacity.h"
 #include "emulator.h"
 
 namespace emulator {
@@ -21,6 +22,15 @@ namespace {
 thread_local int device_here = 0;
 std::atomic<uint64_t> contexts{0};  // a bit for each device that was used
 bool forked_after_start = false;
+Card chosen_card;  // of a process that was forked to run on another card than its parent's
+
+Card card_from_environment() {
+  Card card{};
+  if (const char* text = getenv("MEMLEAK_EMULATOR_CARD"))
+    sscanf(text, "%zu %d.%d %d %127[^\n]", &card.capacity, &card.major, &card.minor, &card.multiprocessors,
+           card.name);
+  return card;
+}
 
 // CUDA reads the variable once, and stops at the first entry that is no card.
 const std::vector<int>& visible_cards() {
@@ -129,15 +139,11 @@ int check(int device) { return device >= 0 && device < device_count() ? 0 : fail
 }  // namespace
 
 const Card& card() {
-  static const Card card = [] {
-    Card card{};
-    if (const char* text = getenv("MEMLEAK_EMULATOR_CARD"))
-      sscanf(text, "%zu %d.%d %d %127[^\n]", &card.capacity, &card.major, &card.minor, &card.multiprocessors,
-             card.name);
-    return card;
-  }();
-  return card;
+  static const Card card = card_from_environment();
+  return chosen_card.capacity ? chosen_card : card;
 }
+
+void reread_card() { chosen_card = card_from_environment(); }
 
 int card_count() {
   const char* text = getenv("MEMLEAK_EMULATOR_GPUS");

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 
+#include "capacity.h"
 #include "emulator.h"
 
 namespace emulator {
@@ -35,16 +36,10 @@ struct Physical {
 
 std::mutex lock;
 std::map<char*, Region>& regions = *new std::map<char*, Region>;  // never destroyed: tensors outlive statics
-std::atomic<size_t> used[kMaxDevices], managed[kMaxDevices];
+std::atomic<size_t> managed[kMaxDevices];
 Pool pools[kMaxDevices];
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
-
-bool take(int device, size_t size) {
-  if (size > card().capacity - used[device]) return false;
-  used[device] += size;
-  return true;
-}
 
 char* map_device(size_t size) {
   size = round_up(size, kGranule);
@@ -72,8 +67,9 @@ int allocate(void** out, size_t size, Kind kind) {
   std::lock_guard guard(lock);
   int device = current_device();
   if (!take(device, size)) return fail(kOutOfMemory);
+  end_request();
   char* start = map_device(size);
-  if (!start) return used[device] -= size, no_address_space();
+  if (!start) return give_back(device, size), no_address_space();
   regions[start] = {size, device, kind};
   if (kind == Kind::Pooled) {
     Pool& pool = pools[device];
@@ -91,7 +87,7 @@ int release(void* address) {
   if (found == regions.end()) return fail(kInvalidValue);
   auto [size, device, kind] = found->second;
   regions.erase(found);
-  if (kind == Kind::Allocated || kind == Kind::Pooled) used[device] -= size;
+  if (kind == Kind::Allocated || kind == Kind::Pooled) give_back(device, size);
   if (kind == Kind::Pooled) pools[device].used -= size;
   if (kind == Kind::Managed) managed[device] -= size;
   if (kind != Kind::Registered) munmap(address, device == kHost ? size : round_up(size, kGranule));
@@ -108,8 +104,6 @@ const Region* region_of(const void* address) {
 }
 
 }  // namespace
-
-size_t used_bytes(int device) { return used[device]; }
 
 bool is_device_memory(const void* address) {
   std::lock_guard guard(lock);
@@ -134,7 +128,7 @@ int cudaFree(void* address) { return release(address); }
 int cuMemAlloc_v2(void** out, size_t size) { return cudaMalloc(out, size); }
 int cuMemFree_v2(void* address) { return release(address); }
 int cudaMemGetInfo(size_t* free, size_t* total) {
-  return *free = card().capacity - used[current_device()], *total = card().capacity, 0;
+  return *free = free_bytes(current_device()), *total = card().capacity, 0;
 }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return cudaMemGetInfo(free, total); }
 
@@ -220,10 +214,10 @@ int cuMemCreate(Physical** out, size_t size, const int* properties) {
   return take(device, size) ? (*out = new Physical{size, device}, 0) : kOutOfMemory;
 }
 int cuMemRelease(Physical* physical) {
-  used[physical->device] -= physical->size;
+  give_back(physical->device, physical->size);
   return delete physical, 0;
 }
-int cuMemMap() { return 0; }
+int cuMemMap() { return end_request(), 0; }
 int cuMemUnmap(void* start, size_t size) { return clear(start, size), set_unknown(start, size, false), 0; }
 
 int cudaMallocAsync(void** out, size_t size) {

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absent_peers.h"
+#include "capacity.h"
 #include "emulator.h"
 #include "reduction.h"
 #include "transport.h"
@@ -95,8 +96,10 @@ int finish() {
   return 0;
 }
 
-int create(Communicator** out, const std::string& name, int rank, std::vector<int> sockets) {
+int create(Communicator** out, const std::string& name, int rank, std::vector<int> sockets,
+           int device = current_device()) {
   if (sockets.empty()) return kSystemError;
+  if (sockets.size() > 1) take_for_communicator(device);
   note(Note::Workspace, "an NCCL communicator");
   *out = new Communicator{name, rank, std::move(sockets)};
   return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, (*out)->loop) ? kSystemError : 0;
@@ -150,7 +153,7 @@ int ncclCommInitAll(Communicator** out, int size) {
       if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair)) return kSystemError;
       sockets[rank][peer] = pair[0], sockets[peer][rank] = pair[1];
     }
-    if (int error = create(out + rank, "", rank, sockets[rank])) return error;
+    if (int error = create(out + rank, "", rank, sockets[rank], rank)) return error;
   }
   return 0;
 }

@@ -1,0 +1,165 @@
+"""Finds the calls in the user's code that can still come and have not run yet."""
+
+import ast
+import builtins
+import inspect
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from memleak.agent.source import FUNCTIONS, LOOPS, places_of, tree_of, user_frames
+from memleak.system.stacks import is_user_file
+
+# What a call leads to, by its name or by those in the user's function that it calls.
+_VALIDATION = re.compile(r"(^|_)(eval|val(id|_|$)|test|predict|generate|infer|no_grad)")
+_SAVE = re.compile(r"(^|_)(save|state_dict)")
+_TRAINING = re.compile(r"^(backward|fit|train)$")
+_ONLY_ON_ERRORS = (ast.ExceptHandler, ast.Raise, ast.Assert)
+_RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_Line = tuple[str, int]
+
+
+class Call(NamedTuple):
+    file: str
+    line: int
+    name: str
+
+
+class CodeAhead:
+    """Traces the user's lines from the first step on."""
+
+    def __init__(self) -> None:
+        self._ran: set[_Line] = set()
+        self._entered: Counter[_Line] = Counter()  # functions, by their first lines
+        self._moves: Counter[_Line] = Counter()  # from one line to another, in each of them
+        self._stay: tuple[_Line, int] | None = None  # the user's line at the last step, and the moves so far
+        self._returned: set[_Line] = set()  # lines that have taken steps and come to an end
+
+    def after_step(self, workload: object) -> None:
+        frame = next(user_frames(sys._getframe()), None)
+        if sys.gettrace() is None:  # a diagnosis may have taken its place for a while
+            for running in _frames(workload):
+                running.f_trace = self._on_line
+                self._on_line(running, "line", None)
+            sys.settrace(self._on_call)
+        stay = frame and ((frame.f_code.co_filename, frame.f_lineno), self._moves[_function_of(frame)])
+        if self._stay and stay != self._stay:
+            self._returned.add(self._stay[0])
+        self._stay = stay
+
+    @property
+    def is_in_library_loop(self) -> bool:
+        """Whether the steps are those of one call, such as of a pipeline, whose end has never been seen."""
+        return self._stay is not None and self._stay[0] not in self._returned
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if not is_user_file(frame.f_code.co_filename):
+            return None
+        self._entered[_function_of(frame)] += not frame.f_code.co_flags & _RESUMES
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        self._ran.add((frame.f_code.co_filename, frame.f_lineno))
+        self._moves[_function_of(frame)] += 1
+        return self._on_line
+
+    def calls(self, workload: object) -> list[Call]:
+        """Return those in the running functions, and in any that is called again and again."""
+        blocks = [
+            (file, _function_at(file, line)) for (file, line), count in self._entered.items() if count > 1
+        ]
+        for frame in _frames(workload):
+            statements, may_return = _ahead_of(frame)
+            blocks.append((frame.f_code.co_filename, statements))
+            if not may_return:
+                break
+        return sorted({call for file, block in blocks for call in self._not_run(file, block)})
+
+    def _not_run(self, file: str, statements: Iterable[ast.AST]) -> Iterator[Call]:
+        for node in _walk(statements):
+            if isinstance(node, ast.Call) and not hasattr(builtins, getattr(node.func, "id", "")):
+                lines = range(node.lineno, (node.end_lineno or 0) + 1)
+                if not any((file, line) in self._ran for line in lines):
+                    yield Call(file, node.lineno, _name_of(node))
+
+    def unseen(self, workload: object, *, trains: bool) -> list[str]:
+        """Describe the first validation, save and training among the calls."""
+        kinds = {"validation": _VALIDATION, "save": _SAVE} | ({} if trains else {"training": _TRAINING})
+        modules = [getattr(one, "__dict__", {}).get("__file__") for one in list(sys.modules.values())]
+        files = {
+            file for file in modules if isinstance(file, str) and file.endswith(".py") and is_user_file(file)
+        }
+        functions = [
+            node for file in files for node in ast.walk(tree_of(file)) if isinstance(node, FUNCTIONS)
+        ]
+        found: dict[str, str] = {}
+        for call in self.calls(workload):
+            names = _reached_from(call.name, functions)
+            for kind in (kind for kind, pattern in kinds.items() if any(map(pattern.search, names))):
+                found.setdefault(
+                    kind, f"the {kind} at {call.file.removeprefix(os.getcwd() + os.sep)}:{call.line}"
+                )
+        return list(found.values())
+
+
+def _function_of(frame: FrameType) -> _Line:
+    return frame.f_code.co_filename, frame.f_code.co_firstlineno
+
+
+def _frames(workload: object) -> list[FrameType]:
+    """Return the user's frames, innermost first. Those of a generator are on no stack between its steps."""
+    waiting: list[FrameType] = []
+    while frame := getattr(workload, "gi_frame", None):
+        waiting.insert(0, frame)
+        workload = workload.gi_yieldfrom  # type: ignore[attr-defined]
+    running = list(user_frames(sys._getframe()))
+    return running or [frame for frame in waiting if is_user_file(frame.f_code.co_filename)]
+
+
+def _function_at(file: str, line: int) -> list[ast.stmt]:
+    functions = (node for node in ast.walk(tree_of(file)) if isinstance(node, FUNCTIONS))
+    starts = {min([one.lineno, *(mark.lineno for mark in one.decorator_list)]): one for one in functions}
+    return starts[line].body if line in starts else []
+
+
+def _ahead_of(frame: FrameType) -> tuple[list[ast.stmt], bool]:
+    """Return the statements that the frame can yet reach, and whether it can return."""
+    ahead: list[ast.stmt] = []
+    for place in places_of(frame):
+        ahead += place.block if place.is_in_loop else place.block[place.position + 1 :]
+        if place.is_in_loop and _is_endless(place.parent):
+            return ahead, False
+        if isinstance(place.parent, (*LOOPS, ast.Try)) and place.block is place.parent.body:
+            ahead += [*place.parent.orelse, *getattr(place.parent, "finalbody", ())]
+    return ahead, True
+
+
+def _is_endless(loop: ast.AST) -> bool:
+    if not (isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)):
+        return False
+    return not any(isinstance(node, ast.Break | ast.Return) for node in _walk(loop.body))
+
+
+def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield what runs with these nodes, while all goes well."""
+    for node in nodes:
+        if not isinstance(node, (*_ONLY_ON_ERRORS, *FUNCTIONS, ast.Lambda, ast.ClassDef)):
+            yield node
+            yield from _walk(ast.iter_child_nodes(node))
+
+
+def _name_of(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def _reached_from(name: str, functions: list[ast.FunctionDef | ast.AsyncFunctionDef]) -> set[str]:
+    names, pending = set[str](), {name}
+    while pending:
+        names |= pending
+        nodes = (_walk([*one.decorator_list, *one.body]) for one in functions if one.name in pending)
+        pending = {_name_of(node) for body in nodes for node in body if isinstance(node, ast.Call)} - names
+    return names

@@ -1,0 +1,12 @@
+"""What follows the session of a run of `fit`. Nothing here imports torch."""
+
+from typing import Any, Protocol
+
+
+class Observer(Protocol):
+    def after_step(self, session: Any) -> None: ...
+
+    def after_stop(self, session: Any) -> None: ...
+
+
+observers: list[Observer] = []

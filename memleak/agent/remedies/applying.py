@@ -1,0 +1,28 @@
+"""Sets all remedies up, before the program makes its first tensor."""
+
+import torch
+
+from memleak.agent.probes.allocator_settings import expandable_setting
+from memleak.agent.remedies import activations, optimizers, release, sharding
+from memleak.agent.remedies.program import Program
+from memleak.model.remedies import EXPANDABLE_SEGMENTS
+
+
+def apply_remedies(wanted: frozenset[str], offers: dict[str, str]) -> None:
+    """Apply those that are `wanted`. The line of each that the program has a use for is added to `offers`."""
+    program = Program(wanted, offers)
+    torch.cuda._lazy_call(lambda: _expand_segments(program))
+    optimizers.fuse(program)
+    optimizers.use_eight_bits(program)
+    release.release(program)
+    activations.recompute(program)
+    activations.offload(program)
+    activations.autocast(program)
+    sharding.shard(program)
+
+
+def _expand_segments(program: Program) -> None:
+    setting = expandable_setting() if torch.cuda.get_allocator_backend() == "native" else None
+    if setting and program.offer(EXPANDABLE_SEGMENTS, f"export {setting}"):
+        older = torch.cuda.memory._set_allocator_settings
+        getattr(torch._C, "_accelerator_setAllocatorSettings", older)(setting.partition("=")[2])

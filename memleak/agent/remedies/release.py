@@ -1,0 +1,119 @@
+"""Drops what the last step left, as the next forward pass begins."""
+
+import ast
+import ctypes
+import dis
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
+
+from memleak.agent.remedies.program import Program
+from memleak.agent.source import places_of, user_frames
+from memleak.model.remedies import RELEASE
+
+_LEAST_SHARE = 0.001  # of the allocated bytes. A loss alone is not worth a line
+
+
+def release(program: Program) -> None:
+    stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    passes = [0]  # backward passes since the last look
+
+    def count_pass() -> None:
+        passes[0] += 1
+
+    def before_call(_: object) -> None:
+        if not passes[0] or not torch.cuda.is_initialized():
+            return
+        passes[0] = 0
+        trained = [
+            one for optimizer in stepped for group in optimizer.param_groups for one in group["params"]
+        ]
+        with_gradient = [one for one in trained if one.grad is not None]
+        stepped.clear()
+        held = {
+            (frame, name): size for frame in user_frames(sys._getframe()) for name, size in _left_in(frame)
+        }
+        lines = ["optimizer.zero_grad() right after optimizer.step()"] * bool(with_gradient)
+        if program.framework == "lightning":
+            lines = ["self.zero_grad() in on_train_batch_end()"] * bool(with_gradient)
+        if sum(held.values()) > _LEAST_SHARE * torch.cuda.memory_allocated():
+            lines.append(f"del {', '.join(name for _, name in held)} at the end of the loop's body")
+        if lines and program.offer(RELEASE, ", and ".join(lines)):
+            for parameter in with_gradient:
+                parameter.grad = None
+            for frame, name in held:
+                _drop(frame, name)
+
+    register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
+    program.on_backward.append(count_pass)
+    program.on_call.append(before_call)
+
+
+def _left_in(frame: FrameType) -> list[tuple[str, int]]:
+    """Return the variables that hold tensors on the card and will not be read again, with their bytes."""
+    names = [name for name in _assigned_next(frame) if name not in _read_elsewhere(frame.f_code)]
+    values = frame.f_locals if names else {}
+    sizes = [(name, _bytes_on_card(values.get(name))) for name in names]
+    _forget_copy(frame, values)
+    return [(name, size) for name, size in sizes if size]
+
+
+def _bytes_on_card(value: object) -> int:
+    tensors = (one for one in tree_leaves(value) if isinstance(one, torch.Tensor) and one.is_cuda)
+    return sum(one.numel() * one.element_size() for one in tensors)
+
+
+def _assigned_next(frame: FrameType) -> list[str]:
+    """Return the variables that the rest of a loop's body is sure to assign before it reads them."""
+    statements: list[ast.stmt] = []
+    for place in places_of(frame):
+        statements += place.block[place.position + bool(statements) :]
+        if place.is_in_loop:
+            break
+    else:
+        return []
+    assigned, mentioned = list[str](), set[str]()
+    for statement in _flattened(statements):
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        if isinstance(statement, ast.Assign):
+            mentioned |= {one.id for one in names if not isinstance(one.ctx, ast.Store)}
+            assigned += [one.id for one in names if one.id not in mentioned]
+        mentioned |= {one.id for one in names}
+    return assigned
+
+
+def _flattened(statements: list[ast.stmt]) -> Iterator[ast.AST]:
+    for statement in statements:
+        if isinstance(statement, ast.With):
+            yield from (*statement.items, *_flattened(statement.body))
+        else:
+            yield statement
+
+
+def _read_elsewhere(code: CodeType) -> set[str]:
+    """Return the variables of this code that the functions inside it use."""
+    names = {*code.co_cellvars, *code.co_freevars}
+    for inner in filter(inspect.iscode, code.co_consts):
+        names |= {one.argval for one in dis.get_instructions(inner) if one.opname == "LOAD_GLOBAL"}
+        names |= _read_elsewhere(inner) - {*inner.co_cellvars, *inner.co_freevars}
+    return names
+
+
+def _drop(frame: FrameType, name: str) -> None:
+    values = frame.f_locals
+    values[name] = None
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    _forget_copy(frame, values)
+
+
+def _forget_copy(frame: FrameType, values: dict[str, object]) -> None:
+    """Before Python 3.13 a function's `f_locals` is a copy, which would keep its variables alive."""
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        values.clear()

@@ -1,0 +1,60 @@
+"""Where a running frame is in its source."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from memleak.system.stacks import is_user_file
+
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Place(NamedTuple):
+    """A statement, as one in a block of another."""
+
+    parent: ast.AST
+    block: list[ast.stmt]
+    position: int
+
+    @property
+    def is_in_loop(self) -> bool:
+        return isinstance(self.parent, LOOPS) and self.block is self.parent.body
+
+
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield those of a stack, innermost first."""
+    while frame:
+        if is_user_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+@functools.cache
+def tree_of(file: str) -> ast.Module:
+    """It is empty where the file no longer has the code."""
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return ast.parse("")
+
+
+def places_of(frame: FrameType) -> list[Place]:
+    """Return the statement that a frame runs, and then those around it, within its function."""
+    places, node = list[Place](), tree_of(frame.f_code.co_filename)
+    while place := _place_in(node, frame.f_lineno or 0):
+        places = [place, *([] if isinstance(node, FUNCTIONS) else places)]
+        node = place.block[place.position]  # type: ignore[assignment]
+    return places
+
+
+def _place_in(parent: ast.AST, line: int) -> Place | None:
+    clauses = [parent, *getattr(parent, "handlers", ()), *getattr(parent, "cases", ())]
+    for block in (getattr(one, name, []) for one in clauses for name in ("body", "orelse", "finalbody")):
+        for position, statement in enumerate(block):
+            if statement.lineno <= line <= statement.end_lineno:
+                return Place(parent, block, position)
+    return None

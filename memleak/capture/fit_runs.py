@@ -1,0 +1,70 @@
+"""What a run of `fit` is told, and what each of its ranks tells in return. Neither outlives the command."""
+
+import enum
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from memleak.system.files import replacing
+
+IMPORTS = "MEMLEAK_FIT_IMPORTS"  # has the statements that the fork server is to run, as JSON
+
+
+class Length(enum.Enum):
+    """How far a run goes, where that is no number of steps."""
+
+    SHORT = enum.auto()  # `--warmup` and `--steps`
+    LONG = enum.auto()  # until the job ends, has shown all that it has, or `--max-time` is up
+
+
+@dataclass(frozen=True)
+class Order:
+    folder: Path  # for the accounts
+    short_steps: int  # with the warm-up
+    length: Length | int = Length.SHORT
+    kept_free: int = 0  # of a real card. An emulated one is made smaller instead
+    bytes_per_communicator: int = 0
+    peak_limit: float | None = None
+    remedies: frozenset[str] | None = None  # to apply. With any set, those that would apply are reported
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The moment at which the allocator gave up."""
+
+    device: int
+    requested: int
+    allocated: int
+    stranded: int  # of the room, what was neither allocated nor free
+
+
+@dataclass
+class Account:
+    room: int = 0  # of the card, or 0 if CUDA never started
+    refusal: Refusal | None = None
+    highest: int = 0  # the most of the card that was taken. Only an emulated one lets that exceed the room
+    communicator_bytes: int = 0  # the part of that which was left to NCCL
+    full_at: int | None = None  # the step in which the room or the limit was exceeded, counted from 1
+    expandable_setting: str | None = None  # what switches expandable segments on, unless they are
+
+    steps: int = 0  # with the warm-up
+    step_sizes: set[tuple[int, int]] = field(default_factory=set)  # bytes and blocks that they allocated
+    enough: Length | int = Length.SHORT  # to see all of the memory that this run has seen
+    is_whole: bool = False  # the job ended by itself
+    was_interrupted: bool = False  # in the middle of a step, since the time was up
+    covers: str = ""  # completes "The answer covers"
+    unseen: list[str] = field(default_factory=list)
+    unknown_shapes: list[str] = field(default_factory=list)  # lines at which an unknown value decided one
+
+    offers: dict[str, str] = field(default_factory=dict)  # the line to write, for each remedy that applies
+    host_bytes: int = 0  # the most that the process has held
+
+    def write(self, folder: Path, rank: int) -> None:
+        with replacing(folder / f"{rank}.account", is_durable=False) as temporary:
+            temporary.write_bytes(pickle.dumps(self))
+
+
+def read_accounts(folder: Path) -> list[Account]:
+    """Return those that there are, in the order of their ranks."""
+    paths = sorted(folder.glob("*.account"), key=lambda path: int(path.stem))
+    return [pickle.loads(path.read_bytes()) for path in paths]

@@ -1,0 +1,133 @@
+"""Whether a job fits, the largest value with which it does, and the card that it needs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from memleak.capture.fit_runs import Length
+from memleak.fit.search import next_value
+from memleak.fit.trials import End, Run, Trial
+from memleak.fit.work import Work, trial_of
+from memleak.model.cards import CARDS, MIB, Card
+
+_SLACK = 0.005  # above an estimate, at the first try. It doubles with each further one
+_MOST_TRIES = 5
+_NO_CEILING = 4 << 40
+_EFFECT_SHARE = 15 / 16  # of the largest value. One that is nearer may be padded to the same size
+
+
+@dataclass
+class Answer:
+    """What the runs for one card and one combination of choices have shown."""
+
+    trials: list[Trial]  # of the job as it stands, in the order in which they ran
+    shown: (
+        Trial  # the one that answers: the largest that fits, or else the smallest, or the one with a problem
+    )
+    needed: int | None = None
+    smallest_card: Card | None = None  # that holds a job which does not fit
+    same_as: int | None = None  # a smaller value with which the job allocates just the same
+
+
+def largest_fit(trials: Sequence[Trial]) -> Trial | None:
+    """A later run of a value is longer than an earlier one, and overrules it and all above it."""
+    edge = min((one.run.value for one in trials if not one.fits), default=math.inf)
+    fitting = (one for one in reversed(trials) if one.fits and one.run.value < edge)
+    return max(fitting, key=lambda one: one.run.value, default=None)
+
+
+def search(
+    run: Run, values: range, known: Sequence[Trial] = (), expected: Mapping[int, float] | None = None
+) -> Work[list[Trial]]:
+    """Return the `known` trials, and those that it takes to enclose the edge."""
+    trials = list(known)
+    while not (trials and trials[-1].is_final):
+        if (value := next_value(values, [one.reading for one in trials], expected)) is None:
+            break
+        trials.append((yield from trial_of(replace(run, value=value))))
+    return trials
+
+
+def answer(run: Run, values: range | None, expected: Mapping[int, float]) -> Work[Answer]:
+    """Search with short runs, and confirm with a long one. If that fails, search below with long ones."""
+    long = replace(run, length=Length.LONG)
+    if values is None:
+        trials = [(yield from trial_of(long))]
+    else:
+        trials = yield from search(run, values, (), expected)
+        edge = largest_fit(trials) or trials[-1]
+        # Where nothing fits, only an emulated card can go on to show what is needed.
+        if not (trials[-1].is_final or edge.account.is_whole) and (
+            edge.fits or (run.card and edge.is_complete)
+        ):
+            first = yield from trial_of(replace(long, value=edge.run.value))
+            trials += yield from search(long, values[: values.index(edge.run.value) + 1], [first])
+    best = None if trials[-1].is_final else largest_fit(trials)
+    found = Answer(trials, best or trials[-1])
+    if best:
+        found.needed = best.needed
+        if values and len(values) > 1 and best.run.value == values[-1]:
+            found.same_as = yield from _same_as(found, values)
+    elif not found.shown.is_final and found.shown.end is End.OUT_OF_MEMORY:
+        found.needed = (yield from with_room(found.shown))[1]
+        found.smallest_card = yield from _smallest_card(found.shown, found.needed)
+    return found
+
+
+def _same_as(found: Answer, values: range) -> Work[int | None]:
+    """Return a value below the top of the range whose steps allocate the same, if there is one."""
+    top = found.shown
+    short = next(one for one in found.trials if one.run.value == top.run.value)
+    lower = max((one for one in found.trials if one.run.value < top.run.value), key=_value_of, default=None)
+    if lower is None or not _are_same(lower, short):
+        steps_down = math.ceil(values[-1] * (1 - _EFFECT_SHARE) / values.step)
+        lower = yield from trial_of(replace(short.run, value=values[max(0, len(values) - 1 - steps_down)]))
+        if not _are_same(lower, short):
+            return None
+    if not _are_same(short, top):  # the value may matter only later, as in a validation
+        lower = yield from trial_of(replace(top.run, value=lower.run.value))
+        return lower.run.value if _are_same(lower, top) else None
+    return lower.run.value
+
+
+def _value_of(trial: Trial) -> int:
+    return trial.run.value
+
+
+def _are_same(one: Trial, other: Trial) -> bool:
+    return (one.account.step_sizes, one.load) == (other.account.step_sizes, other.load)
+
+
+def with_room(trial: Trial) -> Work[tuple[int | None, int | None]]:
+    """Return the peak of a run, and a card on which it was seen to fit.
+
+    What a growing card came to is an estimate, since with more room from the start blocks lie elsewhere.
+    """
+    card, estimate, first = trial.run.card, trial.needed, trial
+    length = (
+        trial.account.enough if trial.run.length is Length.LONG and trial.is_complete else trial.run.length
+    )
+    for attempt in range(_MOST_TRIES):
+        if card is None or trial.end is not End.OUT_OF_MEMORY or card.capacity == _NO_CEILING:
+            break
+        size = (
+            2 * MIB * math.ceil(trial.needed * (1 + _SLACK * 2**attempt) / (2 * MIB))
+            if trial.needed
+            else None
+        )
+        card = replace(card, capacity=size or _NO_CEILING)
+        trial = yield from trial_of(replace(trial.run, card=card, length=length))
+    return first.peak or trial.peak, max(estimate or 0, trial.needed or 0) or None
+
+
+def _smallest_card(trial: Trial, needed: int | None) -> Work[Card | None]:
+    """Another card has other kernels and workspaces, so the job is run on it."""
+    cards = sorted(
+        (one for one in CARDS.values() if needed and one.capacity >= needed), key=lambda one: one.capacity
+    )
+    length = trial.account.enough if trial.is_complete else trial.run.length
+    for card in cards:
+        on_card = yield from trial_of(replace(trial.run, card=card, length=length))
+        if on_card.fits or on_card.end is End.INTERRUPTED:
+            return card if on_card.fits else None
+    return None
