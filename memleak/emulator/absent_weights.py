@@ -1,7 +1,9 @@
 """Opens a safetensors file that has its header and no data, as if its weights were zeros."""
 
 import contextlib
+import ctypes
 import json
+import mmap
 import os
 import sys
 import tempfile
@@ -16,6 +18,7 @@ from memleak.emulator.notes import Omission, add_note, current_line
 
 _LENGTH_BYTES = 8  # the header's length comes before it
 _LARGEST_HEADER = 100_000_000  # as safetensors limits it
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13
 _mapping = threading.Lock()
 
 
@@ -35,23 +38,34 @@ def _open(original: Callable[..., Any], _: None, arguments: tuple[Any, ...], key
         return original(*arguments, **keywords)
     header, data_bytes = found
     add_note(Omission.UNKNOWN_READ, f"{current_line()} (whose weights have only their header)")
+    _spare_zeros()
     with tempfile.NamedTemporaryFile(prefix="memleak-", suffix=".safetensors") as twin:
         twin.write(header)
         twin.truncate(len(header) + data_bytes)  # a hole, which takes no disk
-        with _mapped_as_shared(twin.name):
+        with _mapped_as_zeros(twin.name):
             return original(twin.name, *arguments[1:], **others)
 
 
+def _spare_zeros() -> None:
+    """From now on, copies of large zeros take no memory of the host."""
+    import torch  # noqa: F401  (whose operators the driver replaces)
+
+    ctypes.CDLL(None).memleak_emulator_spare_zeros()
+
+
 @contextlib.contextmanager
-def _mapped_as_shared(path: str) -> Iterator[None]:
-    """Linux refuses a private mapping that is larger than its memory, though no page of it is written."""
+def _mapped_as_zeros(path: str) -> Iterator[None]:
+    """Reading a file's holes fills the page cache, and Linux refuses torch's mapping if it exceeds memory."""
     import torch
 
     storage: Any = torch.UntypedStorage
     original = storage.from_file
 
     def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
-        return original(filename, shared or os.fspath(filename) == path, nbytes)
+        if os.fspath(filename) != path:
+            return original(filename, shared, nbytes)
+        zeros = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE)
+        return torch.frombuffer(zeros, dtype=torch.uint8).untyped_storage()
 
     with _mapping:
         storage.from_file = staticmethod(from_file)
