@@ -25,11 +25,13 @@ TORCH = f"torch=={metadata.version('torch')}"
 TODAY = [
     "accelerate==1.16.0",
     "bitsandbytes==0.50.2",
+    "datasets==5.2.0",
     "deepspeed==0.20.3",
     "lightning==2.6.6",
     "peft==0.22.0",
     "torchvision",  # pip takes the one that was built for this torch
     "transformers==5.27.1",
+    "trl==1.21.0",
 ]
 OLDER = {
     "deepspeed-0.9.1": ["deepspeed==0.9.1", "pydantic<2"],

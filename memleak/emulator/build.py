@@ -111,5 +111,11 @@ def _workspace_functions(torch: Installation) -> str:
 
 def _build_values(torch: Installation, output: Path) -> None:
     # torch has no public way, in every version, to get at the kernel that an override replaces.
-    flags = ("-O2", "-fno-access-control", f"-I{_HERE / 'driver'}", *torch.flags("c10", "torch_cpu"))
-    compile_library(output, _HERE / "values/operators.cpp", *flags)
+    flags = (
+        "-O2",
+        "-fno-access-control",
+        f"-I{_HERE / 'driver'}",
+        *torch.flags("c10", "c10_cuda", "torch_cpu"),
+    )
+    headers = (f"-I{folder}" for folder in torch.cuda_headers())
+    compile_library(output, _HERE / "values/operators.cpp", *headers, *flags)

@@ -20,7 +20,7 @@ class Omission(enum.IntEnum):
 
     SKIPPED = 0
     NOT_COMPUTED = 1
-    UNKNOWN_READ = 2
+    UNKNOWN_READ = 2  # an unknown value decided a branch
     REFUSED = 3
     WORKSPACE = 4
     GUESSED = 5
@@ -30,13 +30,18 @@ class Omission(enum.IntEnum):
     INHERITED = 9  # an operator was given a value that was unknown already
     PLAUSIBLE = 10  # made-up indices decided a shape or went to the host, at this line
     UNKNOWN_SHAPE = 11  # any other unknown value decided a shape, at this line
+    QUIET_READ = 12  # an unknown value went to the host, and was not seen to decide anything
 
 
 Omissions = Counter[tuple[Omission, str]]  # how often each operator, call or line was concerned
 
 _SENTENCES = {
+    Omission.UNKNOWN_SHAPE: "A value that the emulator had not computed decided a shape at {}. "
+    "A real GPU may need more memory there.",
     Omission.UNKNOWN_READ: "A value that the emulator had not computed was read at {}. "
     "If it steers the program, a real GPU may take another path.",
+    Omission.PLAUSIBLE: "The emulator made up evenly spread indices for scores that it had not computed, "
+    "and the program went by them at {}. A real run may spread them less evenly.",
     Omission.SKIPPED: "The emulator skipped {}, and all that depends on the results. "
     "They allocate as usual; --values all computes them.",
     Omission.NOT_COMPUTED: "The emulator cannot compute {}, so the values that follow are unknown.",
@@ -68,9 +73,10 @@ def add_note(kind: Omission, subject: str) -> None:
 def values_of(omissions: Omissions) -> Values:
     """Return a result's `values`."""
     kinds = {kind for kind, _ in omissions}
-    if Omission.UNKNOWN_READ in kinds:
+    if kinds & {Omission.UNKNOWN_READ, Omission.UNKNOWN_SHAPE, Omission.PLAUSIBLE}:
         return "unknown-read"
-    return "partial" if kinds & {Omission.SKIPPED, Omission.NOT_COMPUTED, Omission.INHERITED} else "exact"
+    left_out = {Omission.SKIPPED, Omission.NOT_COMPUTED, Omission.INHERITED, Omission.QUIET_READ}
+    return "partial" if kinds & left_out else "exact"
 
 
 def describe(omissions: Omissions) -> list[str]:

@@ -18,8 +18,13 @@ namespace {
 // so the limit falls once the cards hold much.
 constexpr size_t kOperandLimit = 64 << 20, kLargeModel = size_t(2) << 30, kLargeModelOperandLimit = 4 << 20;
 
+struct Stretch {
+  const char* end;
+  Content content;
+};
+
 std::mutex lock;
-auto& unknown = *new std::map<const char*, const char*>;  // start to end; no two touch
+auto& stretches = *new std::map<const char*, Stretch>;  // all that is not known; no two alike touch
 std::atomic<bool> is_empty{true};
 
 bool values_are(const char* mode) {
@@ -45,17 +50,17 @@ int copy(void* to, const void* from, size_t size) {
     if (operation->is_copy || (to_device && operation->dry)) return 0;
     if (!to_device && (operation->dry || operation->launched)) return answer(*operation, to, size), 0;
   }
-  bool is_known = !is_unknown(from, size);
+  Content content = content_of(from, size);
   if (!to_device) {
-    if (!is_known) note_unknown_read();
+    if (!current_operation()) note_read(content, "bytes");  // an operator tells of its own reads
     return memmove(to, from, size), 0;
   }
-  if (is_known && !may_copy(size)) {
+  if (content != Content::Unknown && !may_copy(size)) {
     note(Note::Skipped, "cudaMemcpy");
-    is_known = false;
+    content = Content::Unknown;
   }
-  is_known ? void(memmove(to, from, size)) : clear(to, size);
-  return set_unknown(to, size, !is_known), 0;
+  content == Content::Unknown ? clear(to, size) : void(memmove(to, from, size));
+  return set_content(to, size, content), 0;
 }
 
 int set(void* to, int value, size_t size) {
@@ -88,32 +93,36 @@ bool may_compute(size_t bytes) {
 
 bool any_unknown() { return !is_empty; }
 
-bool is_unknown(const void* address, size_t size) {
-  if (is_empty || !size) return false;
+Content content_of(const void* address, size_t size) {
+  Content worst = Content::Known;
+  if (is_empty || !size) return worst;
   auto* start = static_cast<const char*>(address);
   std::lock_guard guard(lock);
-  auto after = unknown.lower_bound(start + size);
-  return after != unknown.begin() && (--after)->second > start;
+  auto at = stretches.lower_bound(start + size);
+  while (worst != Content::Unknown && at != stretches.begin() && (--at)->second.end > start)
+    worst = std::max(worst, at->second.content);
+  return worst;
 }
 
-void set_unknown(const void* address, size_t size, bool becomes_unknown) {
-  if (!size || (is_empty && !becomes_unknown)) return;
+void set_content(const void* address, size_t size, Content content) {
+  if (!size || (is_empty && content == Content::Known)) return;
   const char *start = static_cast<const char*>(address), *end = start + size;
-  const char *first = start, *last = end;  // the span of the ranges that this one meets
   std::lock_guard guard(lock);
-  auto range = unknown.upper_bound(start);
-  if (range != unknown.begin() && std::prev(range)->second >= start) --range;
-  for (; range != unknown.end() && range->first <= end; range = unknown.erase(range)) {
-    first = std::min(first, range->first);
-    last = std::max(last, range->second);
+  auto at = stretches.upper_bound(start);
+  if (at != stretches.begin() && std::prev(at)->second.end >= start) --at;
+  while (at != stretches.end() && at->first <= end) {
+    const auto [first, met] = *at;
+    if (met.content == content && first <= start && end <= met.end) return;
+    at = stretches.erase(at);
+    if (met.content == content) {
+      start = std::min(start, first), end = std::max(end, met.end);
+      continue;
+    }
+    if (first < start) stretches.emplace_hint(at, first, Stretch{start, met.content});
+    if (end < met.end) stretches.emplace_hint(at, end, met);
   }
-  if (becomes_unknown) {
-    unknown[first] = last;
-  } else {
-    if (first < start) unknown[first] = start;
-    if (end < last) unknown[end] = last;
-  }
-  is_empty = unknown.empty();
+  if (content != Content::Known) stretches[start] = {end, content};
+  is_empty = stretches.empty();
 }
 
 void clear(void* address, size_t size) {

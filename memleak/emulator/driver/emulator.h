@@ -37,23 +37,47 @@ const char* error_text(int error);
 
 // What a result must say about the emulation. notes.py has the same list.
 enum class Note {
-  Skipped, NotComputed, UnknownRead, Refused, Workspace, Guessed, Managed, Heuristic, Estimated, Inherited
+  Skipped, NotComputed, UnknownRead, Refused, Workspace, Guessed, Managed, Heuristic, Estimated, Inherited,
+  Plausible, UnknownShape, QuietRead, Count
 };
 void note(Note kind, const char* subject);
 // The subject is the user's line that is running.
 void note_line(Note kind);
-inline void note_unknown_read() { note_line(Note::UnknownRead); }
 // Calls a function of the `memleak.emulator` package, and copies out the string that it returns.
 bool call_python(const char* module, const char* function, char* out, size_t room,
                  const char* argument = nullptr);
 // Has start.py run, once, when the first library with kernels is loaded.
 void start_python_side();
 
-// Which bytes of device memory hold no computed value.
+// What bytes of device memory hold. A result is no better than the worst of its inputs.
+enum class Content {
+  Known,
+  Presumed,   // not computed, but what a healthy run has, such as the answer to a check for NaN
+  Plausible,  // made-up indices, and what was worked out from them
+  Unknown
+};
+// The worst in a stretch.
+Content content_of(const void* start, size_t size);
+void set_content(const void* start, size_t size, Content content);
+// To these, all that is not known is unknown.
 bool any_unknown();
-bool is_unknown(const void* start, size_t size);
-void set_unknown(const void* start, size_t size, bool unknown);
+inline bool is_unknown(const void* start, size_t size) { return content_of(start, size) != Content::Known; }
+inline void set_unknown(const void* start, size_t size, bool unknown) {
+  set_content(start, size, unknown ? Content::Unknown : Content::Known);
+}
 void set_all_unknown();
+// Records that the program has used such content. reads.py lists the forms, and judges the use.
+void note_read(Content content, const char* form);
+
+struct Extent {
+  char* start;
+  size_t size;
+};
+// The piece of device memory, as the driver gave it out, that has this address. It is empty if there is none.
+Extent region_at(const void* address);
+// Narrows that down to one of torch's blocks. The library that computes values sets it.
+using BlockFinder = Extent (*)(const void* address);
+void set_block_finder(BlockFinder finder);
 // Zeroes device memory, and gives whole pages back to the system.
 void clear(void* start, size_t size);
 

@@ -8,9 +8,12 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <set>
+#include <sstream>
 #include <string>
+#include <vector>
 
 #include "emulator.h"
 
@@ -50,11 +53,48 @@ int launch_registered(const void* function) {
   return name == "at::cuda::spin_kernel" ? 0 : launch(name.c_str());  // torch.cuda._sleep only waits
 }
 
-// A function of a loaded module is its own name.
-const char* module_function(const char* name) {
-  static auto* names = new std::set<std::string>;
+// What is loaded again gets the same handle, so that it takes no more memory.
+const char* kept(const std::string& text) {
+  static auto* texts = new std::set<std::string>;
   std::lock_guard guard(lock);
-  return names->emplace(name).first->c_str();
+  return texts->insert(text).first->c_str();
+}
+
+// The parameters through which each module's kernel can write, where ptx.py could tell. A module's handle is
+// a key here, and so is that of its function, which starts with the kernel's name.
+using Positions = std::vector<int>;
+std::map<const void*, Positions>& written = *new std::map<const void*, Positions>;
+std::atomic<BlockFinder> find_block{region_at};
+
+const Positions* written_by(const void* handle) {
+  std::lock_guard guard(lock);
+  auto found = written.find(handle);
+  return found == written.end() ? nullptr : &found->second;
+}
+
+int load_module(const void** out, const char* reader, const char* source) {
+  char answer[8192];
+  if (!call_python("ptx", reader, answer, sizeof answer, source) || !*answer) return *out = new_handle(), 0;
+  std::istringstream words(answer);
+  std::string name;
+  words >> name;
+  Positions positions;
+  for (int position; words >> position;) positions.push_back(position);
+  *out = kept(name + '\0' + answer);
+  std::lock_guard guard(lock);
+  return written.emplace(*out, positions), 0;
+}
+
+// A pointer says nothing of how far the kernel goes from it, so all of its storage is spoiled.
+int launch_loaded(const char* function, void** arguments) {
+  const Positions* positions = current_operation() ? nullptr : written_by(function);
+  if (!positions || !arguments) return launch(function);
+  note(Note::NotComputed, function);
+  for (int position : *positions) {
+    auto [start, size] = find_block.load()(*static_cast<void**>(arguments[position]));
+    if (size) clear(start, size), set_unknown(start, size, true);
+  }
+  return 0;
 }
 
 // CUB picks its tuning by this, and wants an architecture that torch was compiled for.
@@ -64,6 +104,7 @@ constexpr int kRegisters = 32, kMaxThreads = 1024;
 
 }  // namespace
 
+void set_block_finder(BlockFinder finder) { find_block = finder; }
 bool has_new_kernels() { return new_kernels; }
 bool take_new_kernels() { return new_kernels.exchange(false); }
 
@@ -125,10 +166,23 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* out, const void* kernel, in
   return cudaOccupancyMaxActiveBlocksPerMultiprocessor(out, kernel, threads, shared);
 }
 
-int cuModuleGetFunction(const char** out, void*, const char* name) { return *out = module_function(name), 0; }
-int cuLaunchKernel(const char* function) { return launch(function); }
-int cuLaunchCooperativeKernel(const char* function) { return launch(function); }
-int cuLaunchKernelEx(const void*, const char* function) { return launch(function); }
+int cuModuleLoad(const void** out, const char* path) { return load_module(out, "describe_file", path); }
+int cuModuleLoadData(const void** out, const char* image) {
+  if (strncmp(image, "\177ELF", 4)) return *out = new_handle(), 0;
+  return load_module(out, "describe_image", std::to_string(reinterpret_cast<uintptr_t>(image)).c_str());
+}
+int cuModuleGetFunction(const char** out, const char* module, const char* name) {
+  return *out = written_by(module) && !strcmp(module, name) ? module : kept(name), 0;
+}
+int cuLaunchKernel(const char* function, int, int, int, int, int, int, int, void*, void** arguments) {
+  return launch_loaded(function, arguments);
+}
+int cuLaunchCooperativeKernel(const char* function, int, int, int, int, int, int, int, void*, void** arguments) {
+  return launch_loaded(function, arguments);
+}
+int cuLaunchKernelEx(const void*, const char* function, void** arguments) {
+  return launch_loaded(function, arguments);
+}
 int cuFuncGetAttribute(int* out, int which, const char*) {
   constexpr int kMaxThreadsPerBlock = 0, kNumRegs = 4;
   return *out = which == kMaxThreadsPerBlock ? kMaxThreads : which == kNumRegs ? kRegisters : 0, 0;
@@ -163,7 +217,7 @@ int nvrtcGetProgramLogSize(void*, size_t* out) { return *out = 1, 0; }
 int nvrtcGetPTX(void*, char* out) { return *out = 0, 0; }
 int nvrtcGetCUBIN(void*, char* out) { return *out = 0, 0; }
 int nvrtcGetProgramLog(void*, char* out) { return *out = 0, 0; }
-int nvrtcGetLoweredName(void*, const char* name, const char** out) { return *out = module_function(name), 0; }
+int nvrtcGetLoweredName(void*, const char* name, const char** out) { return *out = kept(name), 0; }
 
 // cuBLAS works in the workspace that torch allocates for it.
 int cublasGetMathMode(void*, int* out) { return *out = 0, 0; }

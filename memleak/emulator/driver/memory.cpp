@@ -111,6 +111,13 @@ bool is_device_memory(const void* address) {
   return region && region->device != kHost;
 }
 
+Extent region_at(const void* address) {
+  std::lock_guard guard(lock);
+  const Region* region = region_of(address);
+  if (!region || region->device == kHost) return {};
+  return {std::prev(regions.upper_bound(static_cast<char*>(const_cast<void*>(address))))->first, region->size};
+}
+
 void set_all_unknown() {
   std::lock_guard guard(lock);
   for (auto& [start, region] : regions)

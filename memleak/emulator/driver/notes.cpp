@@ -33,7 +33,7 @@ namespace {
 
 struct Record {
   std::mutex lock;
-  std::map<std::string, int64_t, std::less<>> counts[int(Note::Inherited) + 1];
+  std::map<std::string, int64_t, std::less<>> counts[int(Note::Count)];
 };
 
 Record& record() {
@@ -61,12 +61,17 @@ void announce(Note kind, const char* subject, bool is_first_of_kind) {
       "%s allocates managed memory, which takes none of the card's capacity",
       "the workspaces of convolutions are from cuDNN's heuristics, and a real card may choose others",
       "the workspaces of convolutions are estimates, since no cuDNN 9.8 or later could be asked",
+      nullptr,
+      "%s goes by made-up indices, since the scores behind them were not computed",
+      "%s takes a shape from a value that was not computed",
+      nullptr,
   };
   bool is_told_once = kind == Note::Skipped || kind == Note::Heuristic || kind == Note::Estimated;
-  bool is_told_already = kind == Note::Inherited || (is_told_once && !is_first_of_kind);
+  bool is_told_already = !sentences[int(kind)] || (is_told_once && !is_first_of_kind);
   const char* wanted = getenv("MEMLEAK_EMULATOR_ANNOUNCES");
   if (is_told_already || !wanted) return;
-  if (!strcmp(wanted, "first read") && !(kind == Note::UnknownRead && is_first_of_kind)) return;
+  bool may_mislead = kind == Note::UnknownRead || kind == Note::UnknownShape || kind == Note::Plausible;
+  if (!strcmp(wanted, "first read") && !(may_mislead && is_first_of_kind)) return;
   char line[1024];
   snprintf(line, sizeof line, sentences[int(kind)], subject);
   fprintf(stderr, "memleak: %s\n", line);
@@ -103,7 +108,7 @@ void note(Note kind, const char* subject) {
   auto found = counts.find(subject);
   if (found == counts.end()) {
     announce(kind, subject, counts.empty());
-    if (kind <= Note::UnknownRead || kind == Note::Inherited) mark_inexact();
+    if (kind <= Note::UnknownRead || kind >= Note::Inherited) mark_inexact();
     found = counts.emplace(subject, 0).first;
   }
   ++found->second;
@@ -145,6 +150,15 @@ void note_line(Note kind) {
   note(kind, line);
 }
 
+void note_read(Content content, const char* form) {
+  if (content == Content::Known) return;
+  if (content == Content::Presumed) return note(Note::Inherited, "");
+  if (content == Content::Plausible) return note_line(Note::Plausible);
+  char unused[1];
+  if (!call_python("reads", "note_unknown_read", unused, sizeof unused, form))
+    note_line(strcmp(form, "shape") ? Note::UnknownRead : Note::UnknownShape);
+}
+
 }  // namespace emulator
 
 using namespace emulator;
@@ -155,7 +169,7 @@ extern "C" {
 size_t memleak_emulator_notes(char* out, size_t room) {
   std::string text;
   std::lock_guard guard(record().lock);
-  for (int kind = 0; kind <= int(Note::Inherited); ++kind)
+  for (int kind = 0; kind < int(Note::Count); ++kind)
     for (auto& [subject, count] : record().counts[kind])
       text += std::to_string(kind) + '\0' + std::to_string(count) + '\0' + subject + '\0';
   if (text.size() <= room) memcpy(out, text.data(), text.size());

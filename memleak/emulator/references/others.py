@@ -34,6 +34,12 @@ def product_and_sum(base: Tensor, left: Tensor, right: Tensor, _: torch.dtype, *
     return (torch.addmm if left.dim() == 2 else torch.baddbmm)(base, left, right, **keywords)
 
 
+@reference("histc")
+def histogram(values: Tensor, *arguments: Any) -> Tensor:
+    """Only CUDA's takes integers, as when tokens are counted for each expert."""
+    return aten.histc(values if values.is_floating_point() else values.double(), *arguments)
+
+
 @reference("cudnn_grid_sampler")
 def grid_sampler(images: Tensor, grid: Tensor) -> Tensor:
     return functional.grid_sample(images, grid, align_corners=True)

@@ -53,17 +53,18 @@ struct Span {
   }
 };
 
-inline bool is_unknown(const Tensor& tensor) {
-  if (!any_unknown()) return false;
+inline Content content_of(const Tensor& tensor) {
+  if (!any_unknown()) return Content::Known;
   Span span(tensor);
-  return is_unknown(span.start, span.size);
+  return content_of(span.start, span.size);
 }
 
-// A tensor with gaps says nothing about the bytes in between, so it cannot make its span known.
-inline void set_unknown(const Tensor& tensor, bool unknown) {
-  if (!unknown && !(any_unknown() && is_on_card(tensor) && tensor.is_non_overlapping_and_dense())) return;
+// A tensor with gaps says nothing about the bytes in between, so it cannot make its span any better.
+inline void set_content(const Tensor& tensor, Content content) {
+  if (!is_on_card(tensor) || (content == Content::Known && !any_unknown())) return;
+  if (!tensor.is_non_overlapping_and_dense() && content <= content_of(tensor)) return;
   Span span(tensor);
-  set_unknown(span.start, span.size, unknown);
+  set_content(span.start, span.size, content);
 }
 
 inline Tensor alias_on_cpu(const Tensor& tensor) {
@@ -79,6 +80,8 @@ inline Tensor alias_on_cpu(const Tensor& tensor) {
   alias._set_neg(tensor.is_neg());
   return alias;
 }
+
+inline bool is_integral(const Tensor& tensor) { return c10::isIntegralType(tensor.scalar_type(), true); }
 
 inline bool is_narrow(c10::ScalarType type) {
   return c10::isReducedFloatingType(type) || type == c10::kComplexHalf;

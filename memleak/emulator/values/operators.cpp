@@ -3,6 +3,7 @@
 #include <typeinfo>
 #include <unordered_set>
 
+#include "blocks.h"
 #include "host_zeros.h"
 #include "other_layouts.h"
 #include "wrapper.h"
@@ -66,4 +67,8 @@ void wrap_new_operators() {
 
 }  // namespace emulator
 
-extern "C" void memleak_wrap_operators() { memleak_wrap_host_operators(), emulator::wrap_new_operators(); }
+extern "C" void memleak_wrap_operators() {
+  emulator::set_block_finder(emulator::Blocks::find);
+  memleak_wrap_host_operators();
+  emulator::wrap_new_operators();
+}

@@ -40,11 +40,12 @@ class OnCopies final : public c10::OperatorKernel {
     Hidden hidden;
     Within within(nullptr);
     c10::Device device(c10::kCUDA, current_device());
+    const char* form = contains_one_of(schema.name(), {"_to_sparse", "_from_mask"}) ? "shape" : "bytes";
     Stack copies;
     for (const IValue& value : arguments) {
       bool is_cuda = value.isTensor() && value.toTensor().defined() && value.toTensor().is_cuda();
       if (is_cuda) device = value.toTensor().device();
-      copies.push_back(is_cuda ? on_host(value.toTensor()) : value);
+      copies.push_back(is_cuda ? on_host(value.toTensor(), form) : value);
     }
     Stack results = copies;
     op.callBoxed(results);
@@ -77,8 +78,8 @@ class OnCopies final : public c10::OperatorKernel {
     }
   }
 
-  static Tensor on_host(const Tensor& tensor) {
-    if (is_unknown(tensor)) note_unknown_read();
+  static Tensor on_host(const Tensor& tensor, const char* form) {
+    note_read(content_of(tensor), form);
     return is_on_card(tensor) && tensor.numel() ? alias_on_cpu(tensor) : tensor.cpu();
   }
 

@@ -56,6 +56,9 @@ class Randomness {
     return generator;
   }
 
+  // How far the CUDA generator had come.
+  uint64_t offset() const { return draw_.offset; }
+
  private:
   struct Draw {
     int device;

@@ -27,7 +27,12 @@ struct Traits {
   bool overwrites;  // it writes its first argument without reading it
   bool counts;      // its CUDA kernel asks the card for the length of its result
   bool shape_depends_on_values;
+  bool is_sized_by_first;  // the values of its first argument, and no others, give the shape of its result
   bool returns_to_host;
+  bool is_item;
+  bool picks;  // its last result holds positions along an axis of its first argument
+  bool may_check;  // it is, or can be, a check for NaN or infinity
+  bool flags_overflow;
   bool widens;  // the CPU's 16-bit kernel is far slower than its 32-bit one
   bool is_random;
   bool decides;  // it is cheap, safe on any input, and of the kind that conditions are made of
@@ -53,16 +58,22 @@ struct Traits {
     // Indexing by a mask has the tag too, but gets its shape from `nonzero`.
     shape_depends_on_values =
         counts || (op.hasTag(at::Tag::dynamic_output_shape) && !is_one_of(name, {"index", "masked_select"}));
-    returns_to_host = is_one_of(name, {"equal", "_nested_tensor_from_mask_left_aligned"});
+    is_sized_by_first = counts || is_one_of(name, {"bincount", "repeat_interleave"});
+    is_item = name == "_local_scalar_dense";
+    returns_to_host = is_item || is_one_of(name, {"equal", "_nested_tensor_from_mask_left_aligned"});
+    picks = is_one_of(name, {"topk", "sort", "argsort", "argmax", "argmin", "multinomial", "kthvalue", "mode"}) ||
+            (is_one_of(name, {"max", "min", "median", "nanmedian"}) && schema.returns().size() == 2);
+    may_check = is_one_of(name, {"isnan", "isinf", "isposinf", "isneginf", "eq", "ne"});
+    flags_overflow = name == "_amp_foreach_non_finite_check_and_unscale_";
     widens = is_one_of(name, {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv",
                               "_addmm_activation"}) ||
              contains_one_of(name, {"conv", "attention", "cudnn"});
     bool is_convolution = is_one_of(name, {"convolution", "_convolution", "convolution_backward"});
     decides =
         op.hasTag(at::Tag::pointwise) ||
-        is_one_of(name, {"copy_", "fill_", "cat",          "all",      "any",      "sum",          "mean",
-                         "max",   "min",   "amax",         "amin",     "argmax",   "argmin",       "cumsum",
-                         "isin",  "where", "masked_fill_", "softplus", "_softmax", "_log_softmax", "arange"});
+        is_one_of(name, {"copy_", "fill_", "cat", "all", "any", "sum", "mean", "max", "min", "amax", "amin",
+                         "cumsum", "isin", "where", "masked_fill_", "softplus", "_softmax", "_log_softmax",
+                         "arange"});
     updates_statistics = contains_one_of(name, {"batch_norm"}) && !contains_one_of(name, {"backward"});
     is_random = op.hasTag(at::Tag::nondeterministic_seeded);
 

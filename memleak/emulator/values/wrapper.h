@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "made_up.h"
 #include "on_cpu.h"
 #include "randomness.h"
 #include "traits.h"
@@ -26,21 +27,24 @@ class Wrapper final : public c10::OperatorKernel {
     Operation* outer = current_operation();
     if (traits_.allocates_only) {
       kernel_.callBoxed(op_, keys, stack);
-      return set_unknown(stack->back().toTensor(), false);
+      return set_content(stack->back().toTensor(), Content::Known);
     }
     // An operator that a dry one calls is dry too, unless its caller needs a length from it.
     if (outer && outer->dry && !traits_.counts) return run_inner(*outer, keys, stack);
+    if (traits_.is_item) return outer ? kernel_.callBoxed(op_, keys, stack) : read_item(keys, stack);
     if (!outer) wrap_new_operators();
 
     const Stack arguments(stack->end() - op_.schema().arguments().size(), stack->end());
     const size_t base = stack->size() - arguments.size();
-    const bool inputs_are_known = are_inputs_known(arguments);
+    const Content given = content_of_inputs(arguments);
+    // An error is the program's only if its own values gave it.
+    const bool may_raise = !outer && given == Content::Known;
     const auto randomness = traits_.is_random ? std::make_unique<Randomness>(arguments) : nullptr;
     const Randomness* random = randomness.get();
     std::optional<Computed> computed;
     Operation operation;
     if (traits_.counts) {
-      if (inputs_are_known) computed = compute(arguments, random, outer);
+      if (given != Content::Unknown) computed = compute(arguments, random, may_raise);
       if (outer && outer->launched) outer->guessed = outer->miscounted = true;
       operation.count = computed ? length_of(*computed) : 0;
     }
@@ -50,8 +54,8 @@ class Wrapper final : public c10::OperatorKernel {
     } catch (const c10::OutOfMemoryError&) {
       throw;
     } catch (const c10::Error&) {
-      if (!operation.guessed || !inputs_are_known || outer ||
-          !replace_cuda_kernel(arguments, random, base, stack))
+      if (!operation.guessed || given == Content::Unknown || outer ||
+          !replace_cuda_kernel(arguments, given, random, base, stack))
         throw;
       return;
     }
@@ -62,17 +66,30 @@ class Wrapper final : public c10::OperatorKernel {
     const bool steers = traits_.shape_depends_on_values || traits_.returns_to_host || operation.miscounted ||
                         (operation.guessed && !traits_.is_aten) ||
                         (traits_.is_copy && copies_to_host(arguments));
-    if (!traits_.counts && inputs_are_known && (steers || is_affordable(arguments, results)))
-      computed = compute(arguments, random, outer, results);
-    if (!inputs_are_known) note(Note::Inherited, "");
-    if (!computed && steers && (!outer || traits_.counts)) note_unknown_read();
-    if (!computed) return leave_unknown(arguments, results, operation, inputs_are_known);
+    Content made = given;
+    if (!traits_.counts && given != Content::Unknown) {
+      if (steers || is_affordable(arguments, results, given)) {
+        computed = compute(arguments, random, may_raise, results);
+      } else if (is_worth_working_out(arguments, results, given)) {
+        computed = compute(arguments, random, false, results);
+        made = std::max(given, Content::Presumed);
+      }
+    }
+    if (given != Content::Known) note(Note::Inherited, "");
+    if (steers && (!outer || traits_.counts))
+      note_steering(arguments, operation, computed ? given : Content::Unknown);
+    if (!computed) {
+      leave_unknown(arguments, results, operation, given);
+      return make_up(op_.schema(), traits_, arguments, results, random ? random->offset() : 0);
+    }
     if (traits_.returns_to_host) return void(stack->back() = computed->results[0]);
-    deliver(*computed, arguments, results, operation);
+    deliver(*computed, arguments, results, operation, made);
   }
 
  private:
   static constexpr size_t kPlaceholderBytes = 1 << 20;
+  // Room for a table of tokens by experts, which is the largest thing that routing makes of its indices.
+  static constexpr size_t kDerivedIndexBytes = 256 << 20;
 
   struct Forms {
     std::optional<c10::OperatorHandle> reference, out;
@@ -82,6 +99,34 @@ class Wrapper final : public c10::OperatorKernel {
     bool had_launched = outer.launched;  // what an inner operator launches could be computed after all
     kernel_.callBoxed(op_, keys, stack);
     outer.launched = had_launched;
+  }
+
+  static const char* form_of(const Tensor& tensor, const char* integers) {
+    return tensor.scalar_type() == c10::kBool ? "flags" : is_integral(tensor) ? integers : "floats";
+  }
+
+  void read_item(c10::DispatchKeySet keys, Stack* stack) {
+    const Tensor tensor = stack->back().toTensor();
+    Operation operation;
+    operation.dry = false;
+    {
+      Within within(&operation);
+      kernel_.callBoxed(op_, keys, stack);
+    }
+    note_read(content_of(tensor), form_of(tensor, "integer"));
+  }
+
+  void note_steering(const Stack& arguments, const Operation& operation, Content content) const {
+    if (content == Content::Known) return;
+    if (traits_.is_copy) return note_read(content, form_of(arguments[1].toTensor(), "integers"));
+    if (traits_.returns_to_host) return note_read(content, "flags");
+    if (traits_.is_sized_by_first) {
+      std::optional<int> size = op_.schema().argumentIndexWithName("output_size");
+      if (size && !arguments[*size].isNone()) return;
+      return note_read(traits_.counts ? content : content_of(arguments[0].toTensor()), "shape");
+    }
+    // torch's others, such as the CTC loss, take their shapes from lengths that the host has.
+    if (!traits_.is_aten || operation.miscounted) note_read(content, "shape");
   }
 
   // A kernel that reads back what its inner operators made is run again with those computed.
@@ -105,24 +150,29 @@ class Wrapper final : public c10::OperatorKernel {
   }
 
   // A kernel that rejects the answers it was given leaves only its results to be allocated.
-  bool replace_cuda_kernel(const Stack& arguments, const Randomness* random, size_t base, Stack* stack) {
+  bool replace_cuda_kernel(const Stack& arguments, Content given, const Randomness* random, size_t base,
+                           Stack* stack) {
     std::optional<Computed> computed =
-        op_.schema().is_mutable() ? std::nullopt : compute(arguments, random, nullptr);
+        op_.schema().is_mutable() ? std::nullopt : compute(arguments, random, given == Content::Known);
     if (!computed) return false;
     note(Note::Guessed, name_.c_str());
     stack->resize(base);
     for (const IValue& result : computed->results)
       stack->push_back(result.isTensor() ? result.toTensor().to(c10::Device(c10::kCUDA, current_device()))
                                          : result);
+    for (size_t at = base; at < stack->size(); ++at)
+      each_tensor((*stack)[at], [&](auto& tensor) { set_content(tensor, given); });
     return true;
   }
 
-  bool are_inputs_known(const Stack& arguments) const {
-    bool are_known = true;
+  Content content_of_inputs(const Stack& arguments) const {
+    Content worst = Content::Known;
     for (size_t at = traits_.overwrites; any_unknown() && at < arguments.size(); ++at)
       if (!op_.schema().arguments()[at].is_out())
-        each_tensor(arguments[at], [&](auto& tensor) { are_known &= !is_unknown(tensor); });
-    return are_known;
+        each_tensor(arguments[at], [&](auto& tensor) {
+          if (worst != Content::Unknown) worst = std::max(worst, content_of(tensor));
+        });
+    return worst;
   }
 
   static bool copies_to_host(const Stack& arguments) { return !arguments[0].toTensor().is_cuda(); }
@@ -137,17 +187,29 @@ class Wrapper final : public c10::OperatorKernel {
     return largest;
   }
 
-  bool is_affordable(const Stack& arguments, c10::ArrayRef<IValue> results) const {
+  bool is_affordable(const Stack& arguments, c10::ArrayRef<IValue> results, Content given) const {
     size_t largest = largest_tensor(arguments, results);
     if (traits_.is_copy ? may_copy(largest) : may_compute(largest)) return true;
-    return note(Note::Skipped, name_.c_str()), false;
+    if (given == Content::Known) note(Note::Skipped, name_.c_str());
+    return false;
+  }
+
+  // Masks, counts and indices decide shapes later on, so they are carried past the limit that `values` sets.
+  bool is_worth_working_out(const Stack& arguments, c10::ArrayRef<IValue> results, Content given) const {
+    bool gives_indices = !results.empty();
+    for (const IValue& value : results)
+      each_tensor(value, [&](auto& tensor) { gives_indices &= !tensor.defined() || is_integral(tensor); });
+    gives_indices |= traits_.picks;
+    size_t largest = largest_tensor(arguments, results);
+    if (given == Content::Plausible) return gives_indices ? largest <= kDerivedIndexBytes : may_copy(largest);
+    return gives_indices ? may_copy(largest) : traits_.decides && largest <= kPlaceholderBytes;
   }
 
   static bool zero(const Tensor& tensor) {
     if (!tensor.is_non_overlapping_and_dense()) return false;
     Span span(tensor);
     may_copy(span.size) ? void(memset(span.start, 0, span.size)) : clear(span.start, span.size);
-    return set_unknown(tensor, false), true;
+    return set_content(tensor, Content::Known), true;
   }
 
   int64_t length_of(const Computed& computed) const {
@@ -203,7 +265,7 @@ class Wrapper final : public c10::OperatorKernel {
   }
 
   // CUDA kernels take more types, and mixes of types, than the CPU's, so a second try is made in 32 bits.
-  std::optional<Computed> compute(const Stack& arguments, const Randomness* random, Operation* outer,
+  std::optional<Computed> compute(const Stack& arguments, const Randomness* random, bool may_raise,
                                   c10::ArrayRef<IValue> results = {}) {
     std::exception_ptr failure;
     bool is_missing = false;
@@ -221,7 +283,7 @@ class Wrapper final : public c10::OperatorKernel {
         failure = std::current_exception(), is_missing = true;
       }
     }
-    if (outer) return std::nullopt;  // an inner operator may have been given what a kernel never wrote
+    if (!may_raise) return std::nullopt;  // an inner operator may have been given what a kernel never wrote
     if (!is_missing) std::rethrow_exception(failure);
     if (getenv("MEMLEAK_EMULATOR_RAISES"))
       std::rethrow_exception(failure);  // for those who write a reference
@@ -251,15 +313,16 @@ class Wrapper final : public c10::OperatorKernel {
   }
 
   void deliver(const Computed& computed, const Stack& arguments, c10::ArrayRef<IValue> results,
-               const Operation& operation) {
+               const Operation& operation, Content content) {
     const c10::FunctionSchema& schema = op_.schema();
     for (size_t at = 0; at < arguments.size(); ++at)
-      if (traits_.writes(schema, arguments, at)) deliver(arguments[at], computed.arguments[at], operation);
+      if (traits_.writes(schema, arguments, at))
+        deliver(arguments[at], computed.arguments[at], operation, content);
     for (size_t at = 0; at < results.size(); ++at)
-      if (!schema.returns()[at].alias_info()) deliver(results[at], computed.results[at], operation);
+      if (!schema.returns()[at].alias_info()) deliver(results[at], computed.results[at], operation, content);
   }
 
-  void deliver(const IValue& targets, const IValue& values, const Operation& operation) {
+  void deliver(const IValue& targets, const IValue& values, const Operation& operation, Content content) {
     Tensors sources;
     each_tensor(values, [&](auto& tensor) { sources.push_back(tensor); });
     size_t at = 0;
@@ -271,22 +334,22 @@ class Wrapper final : public c10::OperatorKernel {
         target.resize_(source.sizes());
       }
       // A reference gives None for what only CUDA's own backward kernel would read.
-      if (!source.defined() || !target.numel()) return set_unknown(target, false);
+      if (!source.defined() || !target.numel()) return set_content(target, content);
       if (source.numel() != target.numel())
         return note(Note::NotComputed, name_.c_str()), forget(target, true);
       if (!is_in_place(target, source)) {
         Hidden hidden;
         write(target, source);
       }
-      set_unknown(target, false);
+      set_content(target, content);
     });
   }
 
   void leave_unknown(const Stack& arguments, c10::ArrayRef<IValue> results, const Operation& operation,
-                     bool inputs_are_known) {
+                     Content given) {
     const c10::FunctionSchema& schema = op_.schema();
     if (traits_.is_copy && copies_to_host(arguments)) return void(call_cpu_kernel(arguments, nullptr, false));
-    bool has_placeholders = traits_.decides && (!inputs_are_known || !may_compute(0)) &&
+    bool has_placeholders = traits_.decides && given == Content::Unknown &&
                             largest_tensor(arguments, results) <= kPlaceholderBytes &&
                             compute_placeholders(arguments, results, operation);
     auto forget_result = [&](const Tensor& tensor, bool is_overwritten) {
@@ -309,9 +372,8 @@ class Wrapper final : public c10::OperatorKernel {
   // So small comparisons and the like are worked out on the zeros, and their results stay unknown.
   bool compute_placeholders(const Stack& arguments, c10::ArrayRef<IValue> results,
                             const Operation& operation) {
-    Operation swallows_errors;
-    std::optional<Computed> computed = compute(arguments, nullptr, &swallows_errors, results);
-    if (computed) deliver(*computed, arguments, results, operation);
+    std::optional<Computed> computed = compute(arguments, nullptr, false, results);
+    if (computed) deliver(*computed, arguments, results, operation, Content::Unknown);
     return computed.has_value();
   }
 

@@ -23,7 +23,7 @@ JOB = """
         return lambda: torch.ones(1000, device=device).sum()
 
     def reads_a_large_sum(device):
-        return lambda: torch.ones(2**25, device=device).sum().item()
+        return lambda: 1 if torch.ones(2**25, device=device).sum().item() else 0
 
     def crashes(device):
         import os
@@ -107,7 +107,7 @@ def test_any_command_runs_and_its_children_inherit_the_card(tmp_path):
         import os, torch
         os.environ["CUDA_VISIBLE_DEVICES"] = "2,0"
         print(torch.cuda.device_count(), torch.cuda.mem_get_info()[1], torch.cuda.get_device_capability())
-        print(torch.ones(2**25, device="cuda").sum().item())
+        print("some" if torch.ones(2**25, device="cuda").sum().item() else "none")
     """
     write(tmp_path / "job.py", script)
     command = ["--gpu", "T4:1GiB", "--gpus", 3, "sh", "-c", f"{sys.executable} job.py; exit 7"]
@@ -195,7 +195,7 @@ def test_an_unmodified_gpu_script_is_watched():
 def test_watch_tells_of_an_unknown_read_at_once(tmp_path):
     script = """
         import os, torch
-        torch.ones(2**25, device="cuda").sum().item()
+        while torch.ones(2**25, device="cuda").sum().item(): pass
         os._exit(0)  # as if it had been stopped in an endless loop
     """
     write(tmp_path / "job.py", script)

@@ -13,14 +13,7 @@ from memleak.emulator.stubs import write_stubs
 
 pytestmark = pytest.mark.emulator
 LARGE = 2**25  # floats, which is above the size limit
-
-
-@pytest.fixture
-def omitted():
-    """Gives the subjects of one kind of note since the test began."""
-    before = read_omissions()
-    yield lambda kind: [subject for other, subject in read_omissions() - before if other == kind]
-    torch.cuda.empty_cache()
+READS = (Omission.UNKNOWN_READ, Omission.UNKNOWN_SHAPE, Omission.PLAUSIBLE, Omission.QUIET_READ)
 
 
 def test_the_card_is_the_one_that_was_asked_for_and_no_real_library_is_loaded():
@@ -68,7 +61,7 @@ def test_a_large_operation_is_skipped_and_what_follows_from_it_is_unknown(omitte
 )
 def test_every_way_to_read_an_unknown_value_names_its_line(omitted, read):
     read(torch.ones(LARGE, device="cuda")[:4].clone())
-    (line,) = omitted(Omission.UNKNOWN_READ)
+    (line,) = omitted(*READS)
     assert line.endswith(f"test_driver.py:{read.__code__.co_firstlineno}")
 
 
@@ -79,7 +72,7 @@ def test_checks_and_loops_on_unknown_values_go_on_as_they_would_on_zeros(omitted
     unfinished = (unknown.argmax(1) != 2) & torch.zeros(2, dtype=torch.bool, device="cuda")
     assert unfinished.max() == 0
     assert (unknown / unknown.sum()).isfinite().all()
-    assert omitted(Omission.UNKNOWN_READ)
+    assert omitted(*READS)
 
 
 @pytest.mark.parametrize("affine", [False, True])
@@ -88,7 +81,7 @@ def test_a_skipped_batch_norm_leaves_the_statistics_that_it_updates_unknown(omit
     layer = torch.nn.BatchNorm2d(2, affine=affine).cuda().train(training)
     layer(torch.ones(LARGE, device="cuda")[:16].view(2, 2, 2, 2))
     layer.running_mean.cpu()
-    assert bool(omitted(Omission.UNKNOWN_READ)) == training
+    assert bool(omitted(*READS)) == training
 
 
 def test_an_extension_is_computed_by_its_cpu_kernel_and_an_unknown_shape_is_noticed(omitted):
@@ -96,9 +89,9 @@ def test_an_extension_is_computed_by_its_cpu_kernel_and_an_unknown_shape_is_noti
     corners = torch.rand(30, 2, generator=torch.Generator().manual_seed(0))
     boxes, scores = torch.cat([corners, corners + 1], 1), corners.sum(1)
     assert nms(boxes.cuda(), scores.cuda(), 0.6).tolist() == nms(boxes, scores, 0.6).tolist()
-    assert not omitted(Omission.UNKNOWN_READ)
+    assert not omitted(*READS)
     nms(boxes.cuda(), torch.ones(LARGE, device="cuda")[:30], 0.6)
-    assert omitted(Omission.UNKNOWN_READ)
+    assert omitted(Omission.UNKNOWN_SHAPE)
 
 
 def test_memory_that_is_written_again_is_known_again(omitted):
@@ -109,7 +102,7 @@ def test_memory_that_is_written_again_is_known_again(omitted):
     large.fill_(1)
     del large
     assert torch.empty(LARGE, device="cuda")[:8:2].fill_(3).sum().item() == 12
-    assert not omitted(Omission.UNKNOWN_READ)
+    assert not omitted(*READS)
 
 
 def test_known_and_unknown_stretches_are_kept_apart_to_the_element(omitted):
@@ -126,14 +119,14 @@ def test_known_and_unknown_stretches_are_kept_apart_to_the_element(omitted):
             assert bool(read_omissions() - before) != all(is_known[start:stop])
 
 
-def test_a_kernel_that_no_operator_launched_makes_every_value_unknown(omitted):
+def test_a_kernel_whose_arguments_cannot_be_known_makes_every_value_unknown(omitted):
     tensor, driver, kernel = torch.ones(4, device="cuda"), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     torch.cuda._sleep(10)
     assert tensor.sum().item() == 4 and not omitted(Omission.NOT_COMPUTED)
     assert driver.cuModuleGetFunction(ctypes.byref(kernel), None, b"my_kernel") == 0
     assert driver.cuLaunchKernel(kernel) == 0
     tensor.cpu()
-    assert omitted(Omission.NOT_COMPUTED) == ["my_kernel"] and omitted(Omission.UNKNOWN_READ)
+    assert omitted(Omission.NOT_COMPUTED) == ["my_kernel"] and omitted(*READS)
 
 
 def test_a_call_that_is_not_modelled_fails_and_is_named(omitted):

@@ -81,7 +81,7 @@ def test_what_a_graph_writes_is_unknown():
     total = torch.zeros(1, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         total += 1
-    result = memleak.check(lambda: (total.zero_(), graph.replay(), (total + 1).item()), steps=32)
+    result = memleak.check(lambda: (total.zero_(), graph.replay(), bool(total + 1 > 0)), steps=32)
     assert result.values == "unknown-read" and any("a CUDA graph" in note for note in result.notes)
 
 

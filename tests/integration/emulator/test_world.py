@@ -23,7 +23,7 @@ COLLECTIVES = """
     rank, size, seen = dist.get_rank(), dist.get_world_size(), {}
 
     def reads():
-        return sum(count for (kind, _), count in read_omissions().items() if kind == Omission.UNKNOWN_READ)
+        return sum(count for (kind, _), count in read_omissions().items() if kind == Omission.QUIET_READ)
 
     def look(name, call, length=1):
         tensor = torch.full([length], 3, device=device)
