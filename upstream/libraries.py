@@ -24,6 +24,7 @@ class Example:
     launcher: tuple[str, ...] = ()
     managed_bytes: int | None = None
     cards: int | None = None
+    values: str = "exact"
 
     def watch(self, label: str, *more: str) -> Run:
         script, *arguments = self.command.split()
@@ -39,6 +40,10 @@ EXAMPLES = {
     # Two answers of twelve tokens, in four forward calls.
     "generate": Example("transformers generate", "generate.py", 2 * 12 * INT64 // 4),
     "device-map": Example("transformers device_map", "device_map.py", 2 * 8 * 256 * FLOAT32, cards=2),
+    # These models are too large to compute. GRPO alone goes by what the emulator makes up: its tokens.
+    "sft": Example("TRL SFTTrainer", "trl_trainers.py sft", 512 * FLOAT32, values="partial"),
+    "dpo": Example("TRL DPOTrainer", "trl_trainers.py dpo", 512 * FLOAT32, values="partial"),
+    "grpo": Example("TRL GRPOTrainer", "trl_trainers.py grpo", 512 * FLOAT32, values="unknown-read"),
     "accelerate": Example("accelerate", "accelerate_loop.py", LOGITS * FLOAT32),
     "accelerate-launch": Example("accelerate launch", "accelerate_loop.py", LOGITS * FLOAT32, 2, ACCELERATE),
     "lightning": Example("Lightning", "lightning_classifier.py", LOGITS * FLOAT32),
@@ -66,7 +71,7 @@ def check(name: str) -> str:
     metrics = clean(as_it_is, example.ranks)
     exactly("Managed bytes", metrics.get("managed_bytes"), example.managed_bytes)
     for result in (*as_it_is.results, *keeping.results):
-        exactly("Device and values", (result["device"][:4], result["values"]), ("cuda", "exact"))
+        exactly("Device and values", (result["device"][:4], result["values"]), ("cuda", example.values))
     leak = planted_leak(keeping, example.command.split()[0], example.kept_bytes)
     return f"Clean over {as_it_is.results[0]['steps']} steps. With the leak: {leak}"
 

@@ -1,7 +1,7 @@
 """Finds the parameters through which a compiled kernel can write. The driver asks as it loads a module.
 
-Triton keeps a kernel's PTX in the binary, for debuggers. Each address that is stored to is traced back through
-the registers to the parameters. An empty answer means that the kernel may write anywhere.
+Triton keeps a kernel's PTX in the binary, for debuggers. Each pointer is followed through the registers
+to the addresses that are stored to. An empty answer means that the kernel may write anywhere.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ _SCRATCH = "scratch"  # stands for all of shared and local memory, as if it were
 
 
 def describe_file(path: str) -> str:
-    """Return the name of a binary's kernel and the positions of its written parameters, with spaces between."""
+    """Return the name of a binary's kernel, then the positions of its written parameters, as words."""
     image = Path(path).read_bytes()
     return describe(_embedded_ptx(lambda start, size: image[start : start + size]))
 

@@ -1,11 +1,12 @@
 """What a function does with a value that it has read from the card, as far as its source tells.
 
-The value is followed through arithmetic, conversions and the function's own variables. It is not followed into
-an attribute, a container or another function.
+The value is followed through arithmetic, conversions, variables and the functions of the same file that it is
+passed to. It is not followed into a container or into another file.
 """
 
 import ast
 import enum
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -73,7 +74,7 @@ def fate_of(tree: ast.Module, start: Position, end: Position, value: Value, *, m
     """
     path = _path_to(tree, start, end)
     scope = next(node for node in reversed(path[:-1] or path) if isinstance(node, _SCOPES))
-    return _Follower(scope).follow(path[-1], value, may_be_index)
+    return _Follower(tree, scope).follow(path[-1], value, may_be_index)
 
 
 def fate_on_line(tree: ast.Module, line: int, value: Value, *, may_be_index: bool) -> Fate:
@@ -86,9 +87,11 @@ def fate_on_line(tree: ast.Module, line: int, value: Value, *, may_be_index: boo
 
 
 class _Follower:
-    def __init__(self, scope: ast.AST) -> None:
+    def __init__(self, tree: ast.Module, scope: ast.AST, callers: tuple[ast.AST, ...] = ()) -> None:
+        self._tree, self._scope, self._callers = tree, scope, callers
         self._parents = {child: node for node in ast.walk(scope) for child in ast.iter_child_nodes(node)}
-        self._names = sorted((node for node in self._parents if isinstance(node, ast.Name)), key=_start)
+        variables = (node for node in self._parents if isinstance(node, (ast.Name, ast.Attribute)))
+        self._variables = sorted(variables, key=_start)
         self._seen: set[tuple[ast.AST, Value]] = set()
         self._waiting: list[tuple[ast.AST, Value]] = []
         self._returned: Value | None = None
@@ -100,6 +103,13 @@ class _Follower:
             value = Value(is_number=True)
         # The jump that asks a tensor for its truth has the position of the whole statement.
         self._waiting.append((getattr(node, "test", node), value))
+        return self._run()
+
+    def follow_parameter(self, name: str, value: Value) -> Fate:
+        self._bind(ast.Name(name), value, _start(self._scope))
+        return self._run()
+
+    def _run(self) -> Fate:
         worst = Use.NONE
         while self._waiting:
             if (step := self._waiting.pop()) not in self._seen:
@@ -120,10 +130,8 @@ class _Follower:
                 self._bind(target, value, _end(parent))
             case ast.Call() if node is not parent.func:
                 return self._step_into_call(parent, node, value)
-            case ast.keyword():
-                call = self._parents[parent]
-                is_size = isinstance(call, ast.Call) and node in _sizes_of(call) and value.is_size
-                return Use.SHAPE if is_size else None
+            case ast.keyword() if isinstance(call := self._parents[parent], ast.Call):
+                return self._step_into_call(call, node, value)
             case ast.Subscript() if node is parent.slice:
                 return Use.SHAPE if value.is_mask else None
             case _ if value.slot is None:
@@ -169,7 +177,13 @@ class _Follower:
             return Use.SHAPE
         if _name_of(call) in _CONVERSIONS | _SELECTIONS:
             return self._convert(call, replace(value, slot=None))
-        return None
+        function, active = _function_of(self._tree, call), (*self._callers, self._scope)
+        if not function or function in active or not (name := _parameter_for(function, call, argument)):
+            return None
+        fate = _Follower(self._tree, function, active).follow_parameter(name, value)
+        if fate.returned:
+            self._waiting.append((call, fate.returned))
+        return fate.use
 
     def _convert(self, call: ast.Call, value: Value) -> Use | None:
         name = _name_of(call)
@@ -183,12 +197,13 @@ class _Follower:
             items = target.elts if value.slot is None else target.elts[value.slot : value.slot + 1]
             for item in items:
                 self._bind(item, replace(value, slot=None), after, within)
-        elif isinstance(target, ast.Name):
+        elif _dotted(target):
             self._waiting += [(name, value) for name in self._reads_of(target, after, within)]
 
-    def _reads_of(self, target: ast.Name, after: Position, within: ast.AST | None) -> Iterator[ast.Name]:
+    def _reads_of(self, target: ast.expr, after: Position, within: ast.AST | None) -> Iterator[ast.expr]:
         """Yield the reads of a variable until it is next assigned, also in the next round of a loop."""
-        names = [name for name in self._names if name.id == target.id and name is not target]
+        wanted = _dotted(target)
+        names = [name for name in self._variables if _dotted(name) == wanted and name is not target]
         loops = [node for node in self._enclosing(target) if isinstance(node, (ast.For, ast.While))]
         later = [
             name for name in names if after <= _start(name) and (not within or _end(name) <= _end(within))
@@ -205,7 +220,7 @@ class _Follower:
                 elif not isinstance(statement, ast.AugAssign) and not self._is_alternative(name, target):
                     stop = stop or _end(statement if isinstance(statement, ast.Assign) else name)
 
-    def _is_alternative(self, name: ast.Name, target: ast.Name) -> bool:
+    def _is_alternative(self, name: ast.expr, target: ast.expr) -> bool:
         """Say whether an assignment is under an `if` that the followed one need not go through."""
         return any(isinstance(node, ast.If) for node in {*self._enclosing(name)} - {*self._enclosing(target)})
 
@@ -239,6 +254,31 @@ def _name_of(call: ast.Call) -> str:
 
 def _last_name(node: ast.expr) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _dotted(node: ast.expr) -> str:
+    """Return a variable's name, such as `self.best`, or nothing for any other expression."""
+    if isinstance(node, ast.Attribute):
+        return (owner := _dotted(node.value)) and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _function_of(tree: ast.Module, call: ast.Call) -> ast.FunctionDef | None:
+    """Return the file's function, or method of `self`, that is called, if only one has that name."""
+    owner, _, name = _dotted(call.func).rpartition(".")
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    bodies = {"": tree.body, "self": [node for each in classes for node in each.body]}
+    found = [
+        node for node in bodies.get(owner, ()) if isinstance(node, ast.FunctionDef) and node.name == name
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _parameter_for(function: ast.FunctionDef, call: ast.Call, argument: ast.AST) -> str | None:
+    names = [each.arg for each in (*function.args.posonlyargs, *function.args.args) if each.arg != "self"]
+    plain = itertools.takewhile(lambda each: not isinstance(each, ast.Starred), call.args)
+    given = [*zip(names, plain, strict=False), *((keyword.arg, keyword.value) for keyword in call.keywords)]
+    return next((name for name, each in given if each is argument), None)
 
 
 def _sizes_of(call: ast.Call) -> list[ast.expr]:

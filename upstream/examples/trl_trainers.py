@@ -1,4 +1,4 @@
-"""Tune a Llama with one of TRL's trainers and a LoRA adapter. Its vocabulary is too large for the CPU to compute."""
+"""Tune a Llama that has a large vocabulary with one of TRL's trainers and a LoRA adapter."""
 
 import argparse
 import random

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "emulator.h"
 
@@ -30,6 +31,17 @@ std::atomic<bool> is_empty{true};
 bool values_are(const char* mode) {
   const char* chosen = getenv("MEMLEAK_EMULATOR_VALUES");
   return chosen && !strcmp(chosen, mode);
+}
+
+uintptr_t page_size() {
+  static const uintptr_t size = sysconf(_SC_PAGESIZE);
+  return size;
+}
+
+Extent whole_pages(char* start, size_t size) {
+  const uintptr_t page = page_size(), from = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = (from + page - 1) / page * page, last = (from + size) / page * page;
+  return first < last ? Extent{start + (first - from), last - first} : Extent{start, 0};
 }
 
 // A kernel's question to the card, such as how many elements it found.
@@ -126,13 +138,21 @@ void set_content(const void* address, size_t size, Content content) {
 }
 
 void clear(void* address, size_t size) {
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  uintptr_t start = reinterpret_cast<uintptr_t>(address), end = start + size;
-  uintptr_t first = (start + page - 1) / page * page, last = end / page * page;
-  if (first >= last) return void(memset(address, 0, size));
-  memset(address, 0, first - start);
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
-  memset(reinterpret_cast<void*>(last), 0, end - last);
+  char *start = static_cast<char*>(address), *end = start + size;
+  auto [first, length] = whole_pages(start, size);
+  memset(start, 0, first - start);
+  if (length) madvise(first, length, MADV_DONTNEED);
+  memset(first + length, 0, end - first - length);
+}
+
+bool is_untouched(const void* address, size_t size) {
+  char *start = static_cast<char*>(const_cast<void*>(address)), *end = start + size;
+  auto [first, length] = whole_pages(start, size);
+  std::vector<unsigned char> are_mapped(length / page_size());
+  auto is_set = [](unsigned char byte) { return byte != 0; };
+  return !(length && mincore(first, length, are_mapped.data())) &&
+         std::none_of(are_mapped.begin(), are_mapped.end(), is_set) && std::none_of(start, first, is_set) &&
+         std::none_of(first + length, end, is_set);
 }
 
 }  // namespace emulator

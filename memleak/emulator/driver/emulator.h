@@ -80,6 +80,8 @@ using BlockFinder = Extent (*)(const void* address);
 void set_block_finder(BlockFinder finder);
 // Zeroes device memory, and gives whole pages back to the system.
 void clear(void* start, size_t size);
+// Whether it is still as `clear` left it. Unlike reading it, asking maps no page.
+bool is_untouched(const void* start, size_t size);
 
 // Whether the `values` setting lets an operand of this size be computed, or copied.
 bool may_compute(size_t bytes);

@@ -3,30 +3,28 @@
 
 #include <cmath>
 #include <numeric>
+#include <vector>
 
 #include "on_cpu.h"
 #include "traits.h"
 
 namespace emulator {
 
-// An order of all the positions along an axis, scattered from its start. Those near the two ends come last:
-// a vocabulary has its special tokens there, and one of them would end the text.
-class Scattered {
- public:
-  Scattered(int64_t width, uint64_t turn) : margin_(width / 16), inner_(width - 2 * margin_), width_(width) {
-    constexpr double kGoldenRatio = 0.618;
-    for (stride_ = inner_ * kGoldenRatio; std::gcd(stride_, inner_) != 1;) ++stride_;
-    first_ = (inner_ / 2 + turn * 0x9E3779B97F4A7C15ull % inner_) % inner_;
+// Returns the start of an order of all the positions along an axis, which is scattered throughout. Those near
+// the two ends come last: a vocabulary has its special tokens there, and one of them would end the text.
+inline std::vector<int64_t> scattered(int64_t width, int64_t count, uint64_t turn) {
+  constexpr double kGoldenRatio = 0.618;
+  const int64_t margin = width / 16, inner = width - 2 * margin;
+  int64_t stride = inner * kGoldenRatio;
+  while (std::gcd(stride, inner) != 1) ++stride;
+  int64_t next = (inner / 2 + turn * 0x9E3779B97F4A7C15ull % inner) % inner;
+  std::vector<int64_t> order(std::min(width, count));
+  for (int64_t place = 0; place < int64_t(order.size()); ++place) {
+    order[place] = place < inner ? margin + next : (margin + place) % width;
+    if ((next += stride) >= inner) next -= inner;
   }
-
-  int64_t operator[](int64_t place) const {
-    place %= width_;
-    return place < inner_ ? margin_ + (first_ + __int128(place) * stride_) % inner_ : (margin_ + place) % width_;
-  }
-
- private:
-  int64_t margin_, inner_, width_, stride_, first_;
-};
+  return order;
+}
 
 // Deals the positions out to the rows, like cards. It keeps no state, since a checkpoint that runs its
 // function again must get the same shapes. `turn` varies the draws of a random operator.
@@ -37,12 +35,15 @@ inline void deal_indices(const Tensor& scores, std::optional<int64_t> axis, cons
   const int64_t rows = scores.numel() / width, each = indices.numel() / rows;
   // Once the rows have used the positions equally often, they move on by one. So each column is even too.
   const int64_t round = width / std::gcd(width, each);
-  const Scattered order(width, turn);
+  const std::vector<int64_t> order = scattered(width, rows * each, turn);
   Hidden hidden;
   Tensor dealt = at::detail::empty_cpu({rows, each}, c10::kLong);
   int64_t* next = dealt.mutable_data_ptr<int64_t>();
   for (int64_t row = 0; row < rows; ++row)
-    for (int64_t at = 0, first = row * each + row / round; at < each; ++at) *next++ = order[first + at];
+    for (int64_t at = 0, place = (row * each + row / round) % width; at < each; ++at) {
+      *next++ = order[place];
+      if (++place == width) place = 0;
+    }
   Tensor target = alias_on_cpu(indices);
   if (each > 1) target = target.movedim(*axis, -1);
   target.copy_(dealt.view(target.sizes()));

@@ -208,7 +208,9 @@ class Wrapper final : public c10::OperatorKernel {
   static bool zero(const Tensor& tensor) {
     if (!tensor.is_non_overlapping_and_dense()) return false;
     Span span(tensor);
-    may_copy(span.size) ? void(memset(span.start, 0, span.size)) : clear(span.start, span.size);
+    // Once values are unknown, most zeros are never looked at, and touching their pages is what costs.
+    bool is_used_soon = may_copy(span.size) && !any_unknown();
+    is_used_soon ? void(memset(span.start, 0, span.size)) : clear(span.start, span.size);
     return set_content(tensor, Content::Known), true;
   }
 
@@ -350,7 +352,7 @@ class Wrapper final : public c10::OperatorKernel {
     const c10::FunctionSchema& schema = op_.schema();
     if (traits_.is_copy && copies_to_host(arguments)) return void(call_cpu_kernel(arguments, nullptr, false));
     bool has_placeholders = traits_.decides && given == Content::Unknown &&
-                            largest_tensor(arguments, results) <= kPlaceholderBytes &&
+                            largest_tensor(arguments, results) <= kPlaceholderBytes && !is_idle_copy(arguments) &&
                             compute_placeholders(arguments, results, operation);
     auto forget_result = [&](const Tensor& tensor, bool is_overwritten) {
       if (has_placeholders && is_on_card(tensor) && tensor.is_floating_point()) remove_nans(tensor);
@@ -377,12 +379,25 @@ class Wrapper final : public c10::OperatorKernel {
     return computed.has_value();
   }
 
+  // Mixed precision casts every weight and gradient at every step, and no condition is made of those.
+  bool is_idle_copy(const Stack& arguments) const {
+    constexpr size_t kCheapBytes = 16 << 10;
+    if (!traits_.is_copy) return false;
+    const Tensor &target = arguments[0].toTensor(), &source = arguments[1].toTensor();
+    if (target.nbytes() <= kCheapBytes || !is_on_card(source) || !target.is_non_overlapping_and_dense())
+      return false;
+    Span span(source);
+    return (is_narrow(target.scalar_type()) && source.scalar_type() == c10::kFloat) ||
+           is_untouched(span.start, span.size);
+  }
+
   // 0 / 0 must not make a script give up, or a GradScaler skip its steps.
   static void remove_nans(const Tensor& tensor) {
     if (c10::isFloat8Type(tensor.scalar_type())) return;
     Hidden hidden;
     Tensor alias = alias_on_cpu(tensor);
-    alias.masked_fill_(alias.isnan(), 0);
+    if (!tensor.is_non_overlapping_and_dense()) return void(alias.masked_fill_(alias.isnan(), 0));
+    alias.nan_to_num_(0, INFINITY, -INFINITY);  // in one pass
   }
 
   // Results are zeroed, so that a run does not depend on what lay there before.

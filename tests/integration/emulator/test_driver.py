@@ -75,6 +75,13 @@ def test_checks_and_loops_on_unknown_values_go_on_as_they_would_on_zeros(omitted
     assert omitted(*READS)
 
 
+def test_a_copy_keeps_what_was_worked_out_on_unknown_zeros():
+    zeros = torch.ones(LARGE, device="cuda")[: 2**15]
+    assert zeros.clone().sum() == 0 and zeros.exp().clone().sum() == 2**15
+    zeros[-1] = 3
+    assert zeros.clone().sum() == 3
+
+
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("training", [False, True])
 def test_a_skipped_batch_norm_leaves_the_statistics_that_it_updates_unknown(omitted, training, affine):

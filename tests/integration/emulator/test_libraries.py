@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -130,3 +131,15 @@ def test_transformers_loads_a_model_too_large_for_the_host_from_headers(tmp_path
     weights, on_card, on_host = json.loads(done.out)
     assert weights > 70e9 and on_card == pytest.approx(weights, rel=1e-4) and on_host < 3 * 2**30
     assert "have only their header" in done.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_trl_takes_steps_on_a_model_that_is_too_large_to_compute(tmp_path, method):
+    pytest.importorskip("trl")
+    script = Path(__file__).parents[3] / "upstream/examples/trl_trainers.py"
+    done = command("emulate", sys.executable, script, method, "--steps", 2, cwd=tmp_path)
+    assert done.code == 0 and "operations are skipped" in done.err, done.err
+    assert "takes a shape" not in done.err and "reads a value" not in done.err
+    assert ("made-up indices" in done.err) == (method == "grpo")
+    assert method != "grpo" or "'completions/clipped_ratio': '1'" in done.out  # none ended early

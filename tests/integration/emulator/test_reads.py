@@ -79,6 +79,7 @@ def scales_and_clips(x):
         lambda x: torch.save({"x": x}, io.BytesIO()),
         lambda x: torch.full((3,), x[0].item()),
         lambda x: torch.split(x.cpu(), 2),
+        lambda x: first(x.tolist(), 2),
         lambda x: x[torch.arange(4, device="cuda") > 1],
         lambda x: x.repeat_interleave(x.long() + 1, output_size=4),
         lambda x: F.ctc_loss(x.view(2, 1, 2), torch.ones(1, 1, device="cuda").long(), [2], [1]),
@@ -117,6 +118,19 @@ def slices_by_a_result(x):
     return x[:count]
 
 
+def first(x, count):
+    return x[:count]
+
+
+def slices_in_another_function(x):
+    return first(x, int(x.sum()))
+
+
+def slices_by_an_attribute(x):
+    x.count = int(x.sum())
+    return x[: x.count]
+
+
 def masks_on_the_host(x):
     scores = x.cpu().numpy()
     return scores[scores > 0.5]
@@ -135,6 +149,8 @@ def test_a_read_that_decides_a_branch_is_told(job):
     [
         slices_by_a_variable,
         slices_by_a_result,
+        slices_in_another_function,
+        slices_by_an_attribute,
         masks_on_the_host,
         lambda x: x[x > 0.5],
         lambda x: x.masked_select(x > 0.5),
