@@ -55,8 +55,8 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 def _use_of(form: str, frames: list[FrameType]) -> Use | None:
     """Follow the value up through the functions that return it."""
     uses, value, may_be_index = [], _VALUES[form], form == "integer"
-    for inner, frame in itertools.pairwise([None, *frames]):
-        if inner and inner.f_code.co_name in _INLINE:
+    for at, frame in enumerate(frames):
+        if at and frames[at - 1].f_code.co_name in _INLINE:
             continue  # a comprehension has a frame of its own, but was followed as part of its function
         code = frame.f_code
         fate = _fate_at(code.co_filename, code, frame.f_lasti, frame.f_lineno, value, may_be_index)

@@ -81,7 +81,7 @@ def fate_on_line(tree: ast.Module, line: int, value: Value, *, may_be_index: boo
     """Follow each call on a line that can be the read, where Python gives no columns."""
     on_line = [node for node in ast.walk(tree) if isinstance(node, ast.expr) and node.lineno == line]
     calls = [node for node in on_line if isinstance(node, ast.Call)]
-    nodes = [node for node in calls if _name_of(node) in _READS] or on_line[:1]
+    nodes = [node for node in calls if _name_of(node) in _READS] or on_line
     fates = [fate_of(tree, _start(node), _end(node), value, may_be_index=may_be_index) for node in nodes]
     return max(fates, key=lambda fate: (fate.use, fate.returned is not None), default=Fate())
 

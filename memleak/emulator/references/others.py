@@ -35,7 +35,7 @@ def product_and_sum(base: Tensor, left: Tensor, right: Tensor, _: torch.dtype, *
 
 
 @reference("histc")
-def histogram(values: Tensor, *arguments: Any) -> Tensor:
+def histogram(values: Tensor, *arguments: Any) -> Any:
     """Only CUDA's takes integers, as when tokens are counted for each expert."""
     return aten.histc(values if values.is_floating_point() else values.double(), *arguments)
 
