@@ -8,6 +8,7 @@ from pathlib import Path
 from memleak.system.files import replacing
 
 IMPORTS = "MEMLEAK_FIT_IMPORTS"  # has the statements that the fork server is to run, as JSON
+_SETTLING_STEPS = 32  # steps that are alike may go on fragmenting the card for some time
 
 
 class Length(enum.Enum):
@@ -45,9 +46,11 @@ class Account:
     highest: int = 0  # the most of the card that was taken. Only an emulated one lets that exceed the room
     communicator_bytes: int = 0  # the part of that which was left to NCCL
     full_at: int | None = None  # the step in which the room or the limit was exceeded, counted from 1
+    requests: Path | None = None  # has what an emulated card's allocator was asked for
     expandable_setting: str | None = None  # what switches expandable segments on, unless they are
 
     steps: int = 0  # with the warm-up
+    all_steps: int = 0  # with those of another kind that was counted before
     step_sizes: set[tuple[int, int]] = field(default_factory=set)  # bytes and blocks that they allocated
     enough: Length | int = Length.SHORT  # to see all of the memory that this run has seen
     is_whole: bool = False  # the job ended by itself
@@ -58,6 +61,13 @@ class Account:
 
     offers: dict[str, str] = field(default_factory=dict)  # the line to write, for each remedy that applies
     host_bytes: int = 0  # the most that the process has held
+
+    @property
+    def settled(self) -> Length | int:
+        """The length of a run that also lets the allocator's blocks settle as far as they did in this one."""
+        if self.enough is Length.LONG:
+            return self.enough
+        return max(0 if self.enough is Length.SHORT else self.enough, min(self.all_steps, _SETTLING_STEPS))
 
     def write(self, folder: Path, rank: int) -> None:
         with replacing(folder / f"{rank}.account", is_durable=False) as temporary:

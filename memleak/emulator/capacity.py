@@ -9,6 +9,7 @@ from typing import Any
 def _driver() -> Any:
     driver = ctypes.CDLL(None)
     driver.memleak_emulator_start_fit.argtypes = [ctypes.c_bool, ctypes.c_size_t]
+    driver.memleak_emulator_set_limit.argtypes = [ctypes.c_size_t]
     driver.memleak_emulator_highest_bytes.restype = ctypes.c_size_t
     driver.memleak_emulator_communicator_bytes.restype = ctypes.c_size_t
     return driver
@@ -17,6 +18,10 @@ def _driver() -> Any:
 def start_fit(*, grows: bool, bytes_per_communicator: int) -> None:
     """Take up the card that the environment now names. Call it before CUDA starts."""
     _driver().memleak_emulator_start_fit(grows, bytes_per_communicator)
+
+
+def set_limit(size: int) -> None:
+    _driver().memleak_emulator_set_limit(size)
 
 
 def highest_bytes() -> int:

@@ -10,8 +10,8 @@ from memleak.fit.trials import End, Run, Trial
 from memleak.fit.work import Work, trial_of
 from memleak.model.cards import CARDS, MIB, Card
 
-_SLACK = 0.005  # above an estimate, at the first try. It doubles with each further one
-_MOST_TRIES = 5
+_SLACK = 0.005  # above an estimate, at the first try. Each further one adds four times as much
+_MOST_TRIES = 4
 _NO_CEILING = 4 << 40
 _EFFECT_SHARE = 15 / 16  # of the largest value. One that is nearer may be padded to the same size
 
@@ -48,28 +48,34 @@ def search(
     return trials
 
 
+def confirmed_search(
+    run: Run, values: range, length: Length | int, expected: Mapping[int, float] | None = None
+) -> Work[list[Trial]]:
+    """Search, and confirm the edge with a run of that `length`. If it fails, search below with such runs."""
+    trials = yield from search(run, values, (), expected)
+    edge = largest_fit(trials) or trials[-1]
+    # Where nothing fits, only an emulated card can go on to show what is needed.
+    if not (trials[-1].is_final or edge.account.is_whole) and (edge.fits or (run.card and edge.is_complete)):
+        first = yield from trial_of(replace(edge.run, length=length))
+        trials += yield from search(first.run, values[: values.index(edge.run.value) + 1], [first])
+    return trials
+
+
 def answer(run: Run, values: range | None, expected: Mapping[int, float]) -> Work[Answer]:
-    """Search with short runs, and confirm with a long one. If that fails, search below with long ones."""
-    long = replace(run, length=Length.LONG)
     if values is None:
-        trials = [(yield from trial_of(long))]
+        trials = [(yield from trial_of(replace(run, length=Length.LONG)))]
     else:
-        trials = yield from search(run, values, (), expected)
-        edge = largest_fit(trials) or trials[-1]
-        # Where nothing fits, only an emulated card can go on to show what is needed.
-        if not (trials[-1].is_final or edge.account.is_whole) and (
-            edge.fits or (run.card and edge.is_complete)
-        ):
-            first = yield from trial_of(replace(long, value=edge.run.value))
-            trials += yield from search(long, values[: values.index(edge.run.value) + 1], [first])
+        trials = yield from confirmed_search(run, values, Length.LONG, expected)
     best = None if trials[-1].is_final else largest_fit(trials)
     found = Answer(trials, best or trials[-1])
     if best:
-        found.needed = best.needed
+        # At an edge the card is all but full, so a search for the least room would tell nothing new.
+        is_at_edge = values and best.run.value != values[-1]
+        found.needed = best.needed if is_at_edge else (yield from _confirmed_need(best))
         if values and len(values) > 1 and best.run.value == values[-1]:
             found.same_as = yield from _same_as(found, values)
     elif not found.shown.is_final and found.shown.end is End.OUT_OF_MEMORY:
-        found.needed = (yield from with_room(found.shown))[1]
+        found.needed = yield from _confirmed_need(found.shown)
         found.smallest_card = yield from _smallest_card(found.shown, found.needed)
     return found
 
@@ -98,26 +104,37 @@ def _are_same(one: Trial, other: Trial) -> bool:
     return (one.account.step_sizes, one.load) == (other.account.step_sizes, other.load)
 
 
-def with_room(trial: Trial) -> Work[tuple[int | None, int | None]]:
-    """Return the peak of a run, and a card on which it was seen to fit.
-
-    What a growing card came to is an estimate, since with more room from the start blocks lie elsewhere.
-    """
-    card, estimate, first = trial.run.card, trial.needed, trial
-    length = (
-        trial.account.enough if trial.run.length is Length.LONG and trial.is_complete else trial.run.length
-    )
-    for attempt in range(_MOST_TRIES):
-        if card is None or trial.end is not End.OUT_OF_MEMORY or card.capacity == _NO_CEILING:
-            break
-        size = (
-            2 * MIB * math.ceil(trial.needed * (1 + _SLACK * 2**attempt) / (2 * MIB))
-            if trial.needed
-            else None
+def estimate_need(trial: Trial) -> Work[Trial]:
+    """Return the trial with the least card in which its requests are granted, as `needed`."""
+    if trial.end is End.OUT_OF_MEMORY and not trial.is_complete and trial.run.card:  # its card could not grow
+        unbounded = yield from trial_of(
+            replace(trial.run, card=replace(trial.run.card, capacity=_NO_CEILING))
         )
-        card = replace(card, capacity=size or _NO_CEILING)
-        trial = yield from trial_of(replace(trial.run, card=card, length=length))
-    return first.peak or trial.peak, max(estimate or 0, trial.needed or 0) or None
+        trial = unbounded if unbounded.is_complete else trial
+    account = trial.account
+    if not (account.requests and trial.is_complete):
+        return trial
+    room = (yield from trial_of(replace(trial.run, is_replay=True))).account.highest
+    highest = room + account.communicator_bytes if room else account.highest
+    highest = min(highest, account.highest) if trial.fits else highest
+    return replace(trial, account=replace(account, highest=highest))
+
+
+def _confirmed_need(trial: Trial) -> Work[int | None]:
+    """Return a card on which the job was seen to run."""
+    estimate = yield from estimate_need(trial)
+    size, card = estimate.needed, trial.run.card
+    if size is None or card is None or (trial.fits and size == trial.needed):
+        return size
+    length = estimate.account.settled
+    for attempt in range(_MOST_TRIES):
+        if trial.fits and size >= (trial.needed or 0):
+            break
+        check = yield from trial_of(replace(trial.run, card=replace(card, capacity=size), length=length))
+        if check.end is not End.OUT_OF_MEMORY:
+            return size
+        size = 2 * MIB * math.ceil(size * (1 + _SLACK * 4**attempt) / (2 * MIB))
+    return trial.needed if trial.fits else size
 
 
 def _smallest_card(trial: Trial, needed: int | None) -> Work[Card | None]:
@@ -125,7 +142,7 @@ def _smallest_card(trial: Trial, needed: int | None) -> Work[Card | None]:
     cards = sorted(
         (one for one in CARDS.values() if needed and one.capacity >= needed), key=lambda one: one.capacity
     )
-    length = trial.account.enough if trial.is_complete else trial.run.length
+    length = trial.account.settled if trial.is_complete else trial.run.length
     for card in cards:
         on_card = yield from trial_of(replace(trial.run, card=card, length=length))
         if on_card.fits or on_card.end is End.INTERRUPTED:

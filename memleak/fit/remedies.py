@@ -1,12 +1,12 @@
 """Runs the job with each remedy that applies, and finds the least intrusive set with which it fits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memleak.capture.fit_runs import Length
 from memleak.emulator.launch import ranks_in_job
-from memleak.fit.questions import largest_fit, search, with_room
+from memleak.fit.questions import confirmed_search, estimate_need, largest_fit
 from memleak.fit.trials import Run, Trial
 from memleak.fit.work import Work, together, trial_of
 from memleak.model.remedies import (
@@ -20,7 +20,9 @@ from memleak.model.remedies import (
     Remedy,
     RemedyPlan,
 )
+from memleak.system.text import listed
 
+_UNKNOWN_SHAPE = "A value that the emulator had not computed decided a shape."
 _NODE = 8  # cards
 _CARD_COUNTS = (*range(2, _NODE), *range(_NODE, 8 * _NODE + 1, _NODE))
 
@@ -34,73 +36,78 @@ class Remedies:
 
 def try_remedies(shown: Trial, values: range | None, *, has_ranks: bool) -> Work[Remedies]:
     """`shown` is the run of the job as it stands."""
-    length = shown.account.enough if shown.is_complete else Length.LONG
-    run = replace(shown.run, length=length, remedies=frozenset())
+    account = shown.account
+    quick, settled = (account.enough, account.settled) if shown.is_complete else (Length.LONG, Length.LONG)
+    run = replace(shown.run, length=quick, remedies=frozenset())
     offers = dict((yield from trial_of(run)).account.offers)
     for name, is_useless in ((CHECKPOINTING, shown.result.recomputes), (SHARD, has_ranks)):
         if is_useless:
             offers.pop(name, None)
-    return (yield from _Trying(run, offers, values).all(needs_plan=not shown.fits))
+    trying = _Trying(run, settled, offers, values)
+    rows = yield from together([trying.row(name) for name in REMEDIES if name in offers])
+    trying.found.rows = [row for row in rows if row]
+    if not shown.fits:
+        yield from trying.find_plan()
+    return trying.found
 
 
 @dataclass
 class _Trying:
-    run: Run
+    run: Run  # of the length with which to search
+    settled: Length | int  # that of a run whose figures are reported
     offers: dict[str, str]
     values: range | None
     found: Remedies = field(default_factory=Remedies)
 
-    def all(self, *, needs_plan: bool) -> Work[Remedies]:
-        names = [name for name in REMEDIES if name in self.offers]
-        rows = yield from together([self._row(name) for name in names])
-        self.found.rows = [row for row in rows if row]
-        for length in dict.fromkeys([self.run.length, Length.LONG] if needs_plan else []):
-            self.run = replace(self.run, length=length)
-            if not (names := (yield from self._least([row.name for row in self.found.rows]))):
-                break
-            run = (yield from self._trial(names)).run
-            trial = yield from trial_of(replace(run, length=Length.LONG))
-            if trial.fits and not trial.leaks and (figures := (yield from self._figures(names, trial, run))):
-                self.found.plan = RemedyPlan(names=names, **figures)
-                self.found.notes.append(f"The run of the plan covers {trial.account.covers}.")
-                self.found.notes += [f"It did not reach {one}." for one in trial.account.unseen]
-                break
-            if trial.is_final:
-                cause = trial.problem or trial.leaks[0].message
-                self.found.notes.append(
-                    f"With {' and '.join(names)} the first steps fit, but not the rest. {cause}"
-                )
-                break
-        return self.found
-
-    def _row(self, name: str) -> Work[Remedy | None]:
-        trial = yield from self._trial([name])
-        if figures := (yield from self._figures([name], trial, trial.run)):
+    def row(self, name: str) -> Work[Remedy | None]:
+        trial = yield from self._trial([name], self.settled)
+        if figures := (yield from self._figures([name], trial)):
             return Remedy(name=name, **figures)
         cause = trial.problem or "It ran out of memory even with no ceiling."
         self.found.notes.append(f"{name} is left out, since the job does not run with it. {cause}")
         return None
 
-    def _figures(self, names: Sequence[str], trial: Trial, to_search: Run) -> Work[dict[str, Any] | None]:
-        peak, needed = yield from with_room(trial)
-        if trial.problem or peak is None or needed is None:
+    def find_plan(self) -> Work[None]:
+        """Choose with quick runs. Only if the whole job refutes that choice, choose again with long ones."""
+        notes = self.found.notes
+        for length in dict.fromkeys([self.run.length, Length.LONG]):
+            if not (names := (yield from self._least(length))):
+                return
+            trial = yield from trial_of(
+                replace((yield from self._trial(names, length)).run, length=Length.LONG)
+            )
+            if trial.is_final or trial.account.unknown_shapes:
+                cause = trial.problem or (trial.leaks[0].message if trial.leaks else _UNKNOWN_SHAPE)
+                notes.append(f"With {listed(names)} the first steps fit, but that is not confirmed. {cause}")
+                return
+            if trial.fits and (figures := (yield from self._figures(names, trial))):
+                self.found.plan = RemedyPlan(names=names, **figures)
+                notes.append(f"The run of the plan covers {trial.account.covers}.")
+                notes += [f"It had not seen {one}." for one in trial.account.unseen]
+                return
+
+    def _figures(self, names: Sequence[str], trial: Trial) -> Work[dict[str, Any] | None]:
+        estimate, best = (yield from estimate_need(trial)), None
+        if trial.problem or estimate.peak is None or estimate.needed is None:
             return None
-        known = [trial] if trial.run == to_search else []
-        best = largest_fit((yield from search(to_search, self.values, known))) if self.values else None
+        if self.values:
+            quick = replace(trial.run, length=self.run.length)
+            best = largest_fit((yield from confirmed_search(quick, self.values, trial.run.length)))
         cards = ranks_in_job() or trial.run.cards
         return {
             "how": "\n".join(self.offers[name].replace(CARD_COUNT, str(cards)) for name in names),
-            "peak_bytes": peak,
-            "needed_bytes": needed,
+            "peak_bytes": estimate.peak,
+            "needed_bytes": estimate.needed,
             "fits": trial.fits,
             "changes_results": not CHANGE_RESULTS.isdisjoint(names),
             "largest_fit": best and best.run.value,
-            "cards": cards,
+            "cards": cards if SHARD in names else 1,
         }
 
-    def _trial(self, names: Sequence[str]) -> Work[Trial]:
+    def _trial(self, names: Sequence[str], length: Length | int) -> Work[Trial]:
         """Run with these remedies. Sharding takes the fewest cards that do, or one node if none do."""
-        run = replace(self.run, remedies=frozenset(names) - ({FUSED} if EIGHT_BIT in names else set()))
+        applied = frozenset(names) - ({FUSED} if EIGHT_BIT in names else set())
+        run = replace(self.run, remedies=applied, length=length)
         if SHARD not in names or ranks_in_job():
             return (yield from trial_of(run))
         pair = yield from trial_of(replace(run, cards=2))
@@ -108,7 +115,7 @@ class _Trying:
             return pair
         node = best = yield from trial_of(replace(run, cards=_NODE))
         counts = [count for count in _CARD_COUNTS[1:] if (count < _NODE if node.fits else count > _NODE)]
-        # What is sharded shrinks as one over the cards, which gives the place to start.
+        # What is sharded shrinks as one over the cards, so too few need no run.
         sharded = (pair.load - node.load) / (1 / 2 - 1 / _NODE)
         counts = [count for count in counts if node.load + sharded * (1 / count - 1 / _NODE) <= 1]
         while counts and not node.problem:
@@ -117,20 +124,33 @@ class _Trying:
             best = trial if trial.fits else best
         return best
 
-    def _least(self, candidates: list[str]) -> Work[list[str]]:
-        """Return the set that fits whose most intrusive remedy is least so, and so on for the rest."""
-        alone = next((row.name for row in self.found.rows if row.fits), None)
-        chosen = candidates[: candidates.index(alone) + 1] if alone else candidates
-        if not (alone and (yield from self._trial([alone])).fits):
-            # The most intrusive may not work beside another.
-            while chosen and (yield from self._trial(chosen)).problem:
-                chosen = chosen[:-1]
-            if not (chosen and (yield from self._trial(chosen)).fits):
-                return []
-        elif len(chosen) == 1 or not (yield from self._trial(chosen[:-1])).fits:
-            return [alone]
-        for name in reversed(chosen):
-            rest = [one for one in chosen if one != name]
-            if rest and (yield from self._trial(rest)).fits:
-                chosen = rest
-        return chosen
+    def _least(self, length: Length | int) -> Work[list[str]]:
+        alone = {row.name: row.fits for row in self.found.rows}
+
+        def fits(names: list[str]) -> Work[bool | None]:
+            if len(names) == 1 and (length is not Length.LONG or not alone[names[0]]):
+                return alone[names[0]]
+            trial = yield from self._trial(names, length)
+            return None if trial.problem else trial.fits
+
+        return (yield from least_intrusive(list(alone), fits))
+
+
+def least_intrusive(names: list[str], fits: Callable[[list[str]], Work[bool | None]]) -> Work[list[str]]:
+    """Return the set that fits whose last name is earliest, and likewise for its others. It may be empty.
+
+    `fits` gives None for a set that does not run. It is cheap for one name alone.
+    """
+    for index, name in enumerate(names):
+        if (yield from fits([name])):
+            if not (index and (yield from fits(names[:index]))):
+                return [name]
+            names = names[:index]
+            break
+    while names and (verdict := (yield from fits(names))) is not True:
+        names = names[:-1] if verdict is None else []
+    for name in reversed(names):
+        rest = [one for one in names if one != name]
+        if rest and (yield from fits(rest)):
+            names = rest
+    return names

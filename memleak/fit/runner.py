@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from memleak.analysis.ranks import Outcome, merge
-from memleak.capture.fit_runs import Length, Order, read_accounts
+from memleak.capture.fit_runs import Account, Length, Order, read_accounts
 from memleak.capture.records import Plan
 from memleak.emulator.launch import World
 from memleak.fit.cards import without_headroom
@@ -26,6 +26,7 @@ from memleak.system.tasks import Task
 
 _ENDLESS = 10**9  # steps. Such a run ends itself
 _HOST_MARGIN = 2  # times the host memory of the largest run so far, that each run at once must have
+_REPLAY_MARGIN = 2  # times what a run reserved, within which its least room is sought
 _log = logging.getLogger("memleak")
 
 
@@ -63,7 +64,9 @@ class Runner:
         if not runs[0].card or self.program.plan.settings.ranks:
             return 1
         longest = self._changes_files.get(Length.LONG, True)
-        harmless = [not (longest and self._changes_files.get(run.length, True)) for run in runs]
+        harmless = [
+            run.is_replay or not (longest and self._changes_files.get(run.length, True)) for run in runs
+        ]
         largest = max([1, *(trial.account.host_bytes for trial in self.trials.values())])
         most = min(len(os.sched_getaffinity(0)), available_bytes() // (_HOST_MARGIN * largest))
         return max(1, min(most, [*harmless, False].index(False)))
@@ -107,7 +110,7 @@ class Runner:
         remedies = " + ".join(name for name in REMEDIES if name in (run.remedies or ()))
         words = [describe(self._choices(run)) or self.program.plan.name, remedies and f"with {remedies}"]
         words += [f"on {run.cards} cards" * (run.cards > 1), "to its end" * (run.length is Length.LONG)]
-        return " ".join(filter(None, words))
+        return " ".join(filter(None, ["the requests of" * run.is_replay, *words]))
 
     def _plan(self, run: Run) -> Plan:
         plan = self.program.plan
@@ -119,6 +122,15 @@ class Runner:
 
     def _task(self, run: Run, folder: Path) -> Task:
         bounds, settings = self.bounds, self.program.plan.settings
+        if run.is_replay and run.card:
+            done = self.trials[replace(run, is_replay=False)]
+            too_little = max(
+                done.peak or 0,
+                done.account.room - done.account.communicator_bytes if done.end is End.OUT_OF_MEMORY else 0,
+            )
+            card = replace(run.card, capacity=_REPLAY_MARGIN * done.reserved)
+            arguments = (done.account.requests, too_little, folder)
+            return Task("memleak.agent.fit.requests:replay", arguments, without_headroom(card, 0))
         order = Order(
             folder,
             settings.warmup + (settings.steps or 0),
@@ -135,11 +147,14 @@ class Runner:
 
     def _judge(self, run: Run, plan: Plan, outcomes: list[Outcome], folder: Path) -> Trial:
         accounts, results = read_accounts(folder), merge(outcomes, plan)
-        shutil.rmtree(folder, ignore_errors=True)
+        for name in ("tmp_path", "t"):
+            shutil.rmtree(folder / name, ignore_errors=True)
         if results[0].bad_input:
             raise UsageError(results[0].reason)
         if self.supervisor.was_interrupted:
             return _interrupted(run, results[0])
+        if run.is_replay:
+            return Trial(run, End.FITS, results[0], accounts[0] if accounts else Account())
         trial = judge_trial(run, outcomes, results, accounts, self.bounds.limits)
         return replace(trial, headroom=self.bounds.headroom)
 

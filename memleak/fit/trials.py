@@ -41,6 +41,7 @@ class Run:
     length: Length | int = Length.SHORT
     remedies: frozenset[str] | None = None
     cards: int = 1  # to shard over
+    is_replay: bool = False  # only the requests of that run are made again, to find the least room
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,17 @@ class Trial:
         )
 
     @property
+    def held(self) -> int:
+        """The most that its tensors and workspaces took of the card."""
+        return _highest_peak(self.result) + int(self.result.metrics.get("workspace_bytes", 0))
+
+    @property
     def reserved(self) -> int:
         return self.account.highest - self.account.communicator_bytes
 
     @property
     def needed(self) -> int | None:
-        """The card on which it runs just so. If that is above its own card, it is only an estimate."""
+        """The card that it took, with all that the allocator kept as cache."""
         return self.account.highest + self.headroom if self.is_complete and self.account.highest else None
 
     @property
@@ -158,8 +164,7 @@ def _judge_rank(trial: Trial, limits: Mapping[str, float]) -> Trial:
     # A limit of zero and a metric that is NaN decide a run, but give the curve nothing to go by.
     loads = [load for name, limit in limits.items() if limit and 0 <= (load := metrics[name] / limit) < 1e18]
     if is_on_card:
-        held = _highest_peak(result) + metrics.get("workspace_bytes", 0) + account.communicator_bytes
-        loads.append(held / account.room)
+        loads.append((trial.held + account.communicator_bytes) / account.room)
     else:
         account = replace(account, room=0, highest=0)
     broken = limit_findings(metrics, limits, result.device)

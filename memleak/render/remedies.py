@@ -4,7 +4,7 @@ from memleak.model.remedies import Change
 from memleak.model.results import Result
 from memleak.model.units import format_bytes
 from memleak.render.grids import Column, Grid
-from memleak.system.text import printable
+from memleak.system.text import listed, printable
 
 
 def changes_of(result: Result) -> list[tuple[str, Change]]:
@@ -36,6 +36,6 @@ def describe_plan(result: Result) -> str | None:
     if plan := result.plan:
         results = "The results change." if plan.changes_results else "The results stay the same."
         size = format_bytes(plan.needed_bytes) + " of each card" * (plan.cards > 1)
-        return f"With {' and '.join(plan.names)} it fits, and needs {size}. {results}\n{plan.how}"
+        return f"With {listed(plan.names)} it fits, and needs {size}. {results}\n{plan.how}"
     is_needed = result.remedies and result.verdict == "fail"
     return "No set of these remedies was found that fits." if is_needed else None

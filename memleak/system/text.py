@@ -22,3 +22,8 @@ def printable(text: object, width: int | None = None) -> str:
     if width and len(shown) > width:
         shown = f"{shown[: width // 2]}...{shown[3 - width // 2 :]}"
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], shown)
+
+
+def listed(words: list[str]) -> str:
+    """Write `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -1,5 +1,7 @@
 """Follows the card of a run: its room, the most that was taken of it, and the allocator's refusals."""
 
+from typing import TYPE_CHECKING
+
 from memleak.agent.probes.allocator_settings import allocator_settings
 from memleak.agent.probes.workspaces import is_workspace_refusal
 from memleak.capture.fit_runs import Account, Order, Refusal
@@ -7,10 +9,14 @@ from memleak.capture.records import Plan
 from memleak.emulator import capacity
 from memleak.emulator.launch import current_emulation
 
+if TYPE_CHECKING:
+    from memleak.agent.fit.requests import Requests
+
 
 class FollowedCard:
     def __init__(self, plan: Plan, order: Order, account: Account) -> None:
         self._plan, self._order, self._account, self._index = plan, order, account, 0
+        self.requests: Requests | None = None
         self._is_emulated = current_emulation() is not None
         if self._is_emulated:
             capacity.start_fit(grows=False, bytes_per_communicator=order.bytes_per_communicator)
@@ -37,6 +43,10 @@ class FollowedCard:
         if torch.cuda.get_allocator_backend() == "native":
             # This also sees the errors that a program catches, as one does that skips a batch.
             torch._C._cuda_attach_out_of_memory_observer(self._on_refusal)  # type: ignore[attr-defined]
+            if self._is_emulated:
+                from memleak.agent.fit.requests import Requests
+
+                self.requests = Requests()
             # With a largest split size torch may try three times, and the driver cannot tell the last try.
             if self._is_emulated and "max_split_size" not in allocator_settings():
                 capacity.start_fit(grows=True, bytes_per_communicator=self._order.bytes_per_communicator)

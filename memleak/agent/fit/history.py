@@ -17,6 +17,8 @@ class History:
 
     def __init__(self, short_steps: int) -> None:
         self.steps = self.highest = 0
+        self.taken = 0  # of the kind that is counted now, which is how a report numbers them
+        self.full_at: int | None = None  # the step that exceeded the room or the limit
         self.rises: list[int] = []  # the latest two steps that raised the peak, after the warm-up
         self.sizes: set[tuple[int, int]] = set()
         self.has_hurried = False  # a trainer was told to end early, so the steps since have no fixed numbers
@@ -27,7 +29,7 @@ class History:
 
     @property
     def counted(self) -> str:
-        return f"{self.steps:,} step{'s' * (self.steps != 1)}"
+        return f"{self.taken:,} step{'s' * (self.taken != 1)}"
 
     @property
     def is_rising(self) -> bool:
@@ -39,7 +41,7 @@ class History:
         return self.steps >= 2 * max(self.rises, default=0)
 
     def add_step(self, session: "Session") -> None:
-        self.steps += 1
+        self.steps, self.taken = self.steps + 1, session.status.progress.taken
         size, peak = self._read(session)
         if session.status.progress.generation != self._generation:  # a short run may never get here
             self._generation = session.status.progress.generation
@@ -73,9 +75,9 @@ class History:
             earlier = self._enough if isinstance(self._enough, int) else 0
             self._enough = Length.LONG if self.has_hurried else max(earlier, step + _STEPS_AFTER)
 
-    def enough(self, full_at: int | None) -> Length | int:
+    def enough(self) -> Length | int:
         """Return the length of a run that would see all of this one's memory."""
-        self._note_change(full_at or 0)
+        self._note_change(self.full_at or 0)
         return self._enough
 
 

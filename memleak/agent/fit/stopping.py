@@ -92,7 +92,7 @@ class Stopping:
 
     def _has_grown_enough(self) -> bool:
         """Training that still grows after it has filled the card leaks. Generation may grow for longer."""
-        history, full_at = self._history, self._account.full_at
+        history, full_at = self._history, self._history.full_at
         patience = MIN_STEPS if self._optimizers.have_stepped else LONG_PATIENCE
         is_past_full = full_at is not None and history.is_rising and history.steps >= full_at + patience
         return is_past_full or available_bytes() < _HOST_SHARE * self._host_bytes
@@ -159,6 +159,6 @@ class Stopping:
         account.unseen = [*self._optimizers.unseen(), *self._trainers.unseen()]
         account.unseen += code.unseen(session.workload, trains=trains)
         if history.is_rising:
-            account.unseen.append(f"the highest peak, since it still rose in step {history.rises[-1]:,}")
+            account.unseen.append("the highest peak, since memory was still rising")
         if place := self._interrupted_at or (code.is_in_library_loop and not trains and current_line()):
             account.unseen.append(f"the end of the call at {place}")

@@ -63,6 +63,8 @@ class _Observer:
     def after_step(self, session: "Session") -> None:
         self._history.add_step(session)
         self._note_if_full()
+        if self._card.requests:
+            self._card.requests.after_step(self._history.steps)
         if self._stopping:
             self._stopping.after_step(session)
 
@@ -70,7 +72,7 @@ class _Observer:
         account, limit = self._account, self._order.peak_limit
         is_over_limit = limit is not None and self._history.highest > limit
         if account.full_at is None and (self._card.is_exceeded() or is_over_limit):
-            account.full_at = self._history.steps
+            account.full_at, self._history.full_at = self._history.taken, self._history.steps
             self._card.write_account()  # a job that has more room than it was told may crash
 
     def after_stop(self, session: "Session") -> None:
@@ -79,8 +81,9 @@ class _Observer:
         if session.status.stop is not Stop.STEPS:
             history.add_rest(session)
         self._note_if_full()
-        account.steps, account.step_sizes = history.steps, history.sizes
-        account.enough = history.enough(account.full_at)
+        account.steps, account.step_sizes = history.taken, history.sizes
+        account.all_steps = history.steps
+        account.enough = history.enough()
         account.covers = f"the whole job, which ended after {history.counted}"
         if self._stopping:
             self._stopping.describe(session)
@@ -88,6 +91,11 @@ class _Observer:
             account.unknown_shapes = [
                 line for kind, line in read_omissions() if kind is Omission.UNKNOWN_SHAPE
             ]
+        # A CUDA graph's pool is not in the record.
+        if self._card.requests and "private_pool_bytes" not in session.status.facts.metrics:
+            steps = account.settled if isinstance(account.settled, int) else None
+            path = self._order.folder / f"{session.plan.rank or 0}.requests"
+            account.requests = path if self._card.requests.save(path, steps) else None
         account.expandable_setting = session.status.expandable_setting
         account.host_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._card.write_account()

@@ -17,6 +17,14 @@ def allocator_settings() -> str:
     return read() or next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
 
 
+def set_allocator_settings(settings: str) -> None:
+    torch = sys.modules["torch"]
+    getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)(
+        settings
+    )
+    os.environ[_OLD_VARIABLE] = settings  # for `allocator_settings` under an older torch
+
+
 def expandable_setting() -> str | None:
     """Return the variable that switches expandable segments on and keeps the rest, or None if they are on."""
     settings = [one for one in re.sub(r"\s", "", allocator_settings()).split(",") if one]

@@ -34,7 +34,7 @@ class AllocatorEvents:
     """The counters of cuda_events.cpp. Create one, once CUDA has started on the native allocator."""
 
     def __init__(self) -> None:
-        self._library = library = load_library(_SOURCE, _flags)
+        self._library = library = load_library(_SOURCE, compiler_flags)
         number = ctypes.c_int64
         declare(library, ["is_caching"])
         declare(library, ["add_workspace_size"], number)
@@ -111,7 +111,7 @@ class AllocatorEvents:
         return snapshot
 
 
-def _flags() -> list[str]:
+def compiler_flags() -> list[str]:
     installation = installed_torch()
     headers = [f"-I{folder}" for folder in installation.cuda_headers()]
     return [*installation.flags("c10", "c10_cuda"), *headers, "-ldl"]

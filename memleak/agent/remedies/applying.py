@@ -2,7 +2,7 @@
 
 import torch
 
-from memleak.agent.probes.allocator_settings import expandable_setting
+from memleak.agent.probes.allocator_settings import expandable_setting, set_allocator_settings
 from memleak.agent.remedies import activations, optimizers, release, sharding
 from memleak.agent.remedies.program import Program
 from memleak.model.remedies import EXPANDABLE_SEGMENTS
@@ -24,5 +24,4 @@ def apply_remedies(wanted: frozenset[str], offers: dict[str, str]) -> None:
 def _expand_segments(program: Program) -> None:
     setting = expandable_setting() if torch.cuda.get_allocator_backend() == "native" else None
     if setting and program.offer(EXPANDABLE_SEGMENTS, f"export {setting}"):
-        older = torch.cuda.memory._set_allocator_settings
-        getattr(torch._C, "_accelerator_setAllocatorSettings", older)(setting.partition("=")[2])
+        set_allocator_settings(setting.partition("=")[2])

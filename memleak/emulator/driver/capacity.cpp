@@ -20,7 +20,7 @@ constexpr size_t kLargestCard = size_t(16) << 40;  // a program that allocates u
 std::mutex lock;
 std::atomic<size_t> used[kMaxDevices], highest[kMaxDevices], for_communicators[kMaxDevices];
 bool may_grow = false;
-size_t communicator_bytes = 0;
+size_t communicator_bytes = 0, limit = kLargestCard;
 // torch answers a first refusal by freeing its cache, and gives up at the second.
 thread_local bool was_refused = false;
 
@@ -36,8 +36,9 @@ size_t largest(const std::atomic<size_t> (&sizes)[kMaxDevices]) {
 
 bool take(int device, size_t size) {
   std::lock_guard guard(lock);
+  if (size > left_of(limit, device)) return false;
   if (size > left_of(std::max<size_t>(card().capacity, highest[device]), device)) {
-    if (!may_grow || size > left_of(kLargestCard, device) || is_asking_for_workspace()) return false;
+    if (!may_grow || is_asking_for_workspace()) return false;
     if (!std::exchange(was_refused, true)) return false;
   }
   return add(device, size), true;
@@ -66,6 +67,9 @@ void memleak_emulator_start_fit(bool grows, size_t bytes_per_communicator) {
   may_grow = grows, communicator_bytes = bytes_per_communicator;
   pthread_atfork(nullptr, nullptr, [] { may_grow = false; });
 }
+
+// Lets no more of a card be taken than this, whatever capacity it reports.
+void memleak_emulator_set_limit(size_t bytes) { limit = bytes; }
 
 // Of the fullest card.
 size_t memleak_emulator_highest_bytes() { return largest(highest); }
