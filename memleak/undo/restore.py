@@ -9,6 +9,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -18,6 +19,7 @@ from memleak.undo.weights import may_hold_weights
 
 _OUTSIDE = "outside"  # has the files from beyond the project, under their whole paths
 _EARLIER = "originals"  # has the originals whose place another process has taken
+_CHUNK_BYTES = 1024**2
 
 
 class Restorer:
@@ -182,12 +184,8 @@ class Restorer:
             ):  # another user's, which the program could write as it is
                 path.chmod(stat.S_IMODE(before.mode) | stat.S_IRUSR | stat.S_IWUSR)
             with path.open("r+b") as file:
-                file.seek(0 if contents.copy else before.size)
-                with (
-                    replacing(self._place_for(path), is_durable=False) as temporary,
-                    temporary.open("wb") as written,
-                ):
-                    shutil.copyfileobj(file, written)
+                with replacing(self._place_for(path), is_durable=False) as temporary:
+                    _copy_with_holes(file, temporary, start=0 if contents.copy else before.size)
                 if contents.copy:
                     file.seek(0)
                     with contents.copy.open("rb") as copy:
@@ -236,6 +234,32 @@ def _move(source: Path, target: Path) -> None:
         if source.is_symlink():
             target.symlink_to(source.readlink())
         else:
-            with replacing(target, is_durable=False) as temporary:
-                shutil.copy2(source, temporary)
+            with source.open("rb") as file, replacing(target, is_durable=False) as temporary:
+                _copy_with_holes(file, temporary)
+                shutil.copystat(source, temporary)
         source.unlink()
+
+
+def _copy_with_holes(source: BinaryIO, target: Path, start: int = 0) -> None:
+    """An emulated run's checkpoint is mostly holes, and written out it may be larger than the disk."""
+    size = source.seek(0, os.SEEK_END)
+    with target.open("wb") as written:
+        for begin, end in _stretches_of_data(source, start, size):
+            source.seek(begin)
+            written.seek(begin - start)
+            for offset in range(begin, end, _CHUNK_BYTES):
+                written.write(source.read(min(_CHUNK_BYTES, end - offset)))
+        written.truncate(max(size - start, 0))
+
+
+def _stretches_of_data(file: BinaryIO, offset: int, size: int) -> Iterator[tuple[int, int]]:
+    while offset < size:
+        try:
+            begin = file.seek(offset, os.SEEK_DATA)
+            end = file.seek(begin, os.SEEK_HOLE)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # only a hole is left
+                return
+            begin, end = offset, size  # the file system cannot tell
+        yield begin, end
+        offset = end

@@ -176,6 +176,28 @@ def test_files_on_another_disk_are_protected(project):
     assert not list(Path("/dev/shm").glob(f"{undone.set_aside}*"))
 
 
+@pytest.mark.parametrize("name", ["new.pt", "large.pt", "a.pt"])
+def test_what_is_set_aside_keeps_its_holes(project, name):
+    hole = 32 * 1024**2
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        disk = fill(Path(folder, "disk"))
+        before = files_in(disk)
+        undone = undone_after(f"""
+            with open(path := {str(disk / name)!r}, "wb", buffering=0) as file:
+                for part in (b"head", b"middle" * 300_000):
+                    file.write(part)
+                    file.truncate(file.seek({hole}, os.SEEK_END))
+            os.chmod(path, 0o640)
+            os.utime(path, (2e9, 2e9))
+        """)
+        assert files_in(disk) == before
+    aside = project / undone.set_aside / f"run-1/outside{disk}" / name
+    assert aside.read_bytes() == b"head" + bytes(hole) + b"middle" * 300_000 + bytes(hole)
+    assert aside.stat().st_blocks * 512 < hole / 4
+    if name != "a.pt":  # which is changed in place, while the others are moved
+        assert (aside.stat().st_mode & 0o777, aside.stat().st_mtime) == (0o640, 2e9)
+
+
 def test_caches_are_left_alone_but_not_all_of_the_cache_folder(project, tmp_path):
     os.environ["HOME"] = str(tmp_path)
     cached = [
