@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -28,29 +29,30 @@ def adapt(c10d: ModuleType) -> None:
         "_new_process_group_helper": _new_group,
         "split_group": _split_group,
         "_store_based_barrier": lambda *_: None,
+        "all_gather_object": _gather_objects,
         "broadcast_object_list": _broadcast_objects,
         **dict.fromkeys(("gather_object", "scatter_object_list", "recv_object_list"), _exchange_objects),
     }
     for name, wrapper in wrappers.items():
         if original := getattr(c10d, name, None):
-            setattr(c10d, name, _wrapped(original, wrapper))
+            setattr(c10d, name, wrapped(original, wrapper))
             if getattr(package := sys.modules["torch.distributed"], name, None) is original:
                 setattr(package, name, getattr(c10d, name))
 
 
-def _wrapped(original: Call, wrapper: Callable[[Call, dict[str, Any]], Any]) -> Any:
-    """The wrapper is given every argument by its name."""
+def wrapped(original: Call, wrapper: Callable[[Call, dict[str, Any]], Any]) -> Any:
+    """The wrapper is given every argument by its name, and so a method's `self`."""
     signature = inspect.signature(original)
 
-    def call(_: Call, instance: None, arguments: Arguments, keywords: dict[str, Any]) -> Any:
-        bound = signature.bind(*arguments, **keywords)
+    def call(_: Call, instance: Any, arguments: Arguments, keywords: dict[str, Any]) -> Any:
+        bound = signature.bind(*([] if instance is None else [instance]), *arguments, **keywords)
         bound.apply_defaults()
         return wrapper(original, dict(bound.arguments))
 
     return wrapt.FunctionWrapper(original, call)
 
 
-def _refuse(what: str) -> NoReturn:
+def refuse(what: str) -> NoReturn:
     add_note(Omission.REFUSED, what)
     raise RuntimeError(f"memleak's --world-size runs no other rank, so {what} cannot work. Use --ranks.")
 
@@ -75,7 +77,7 @@ def _new_store() -> Any:
         def wait(self, keys: list[str], *timeout: Any) -> None:
             for key in keys:
                 if key not in self.values and not _NCCL_ID.search(key):
-                    _refuse("a gloo collective" if "cpu/" in key else f"waiting for {key} in the store")
+                    refuse("a gloo collective" if "cpu/" in key else f"waiting for {key} in the store")
 
         def add(self, key: str, value: int) -> int:
             self.set(key, str(total := int(self.values.get(key, 0)) + value))
@@ -133,6 +135,14 @@ def _is_root(given: dict[str, Any], role: str) -> bool:
     return bool((given[role] or 0) == dist.get_rank())
 
 
+def _gather_objects(original: Call, given: dict[str, Any]) -> None:
+    try:
+        original(**given)
+    except pickle.UnpicklingError:  # above the size limit, the driver gathers zeros
+        own = pickle.dumps(given["obj"])
+        given["object_list"][:] = [pickle.loads(own) for _ in given["object_list"]]
+
+
 def _broadcast_objects(original: Call, given: dict[str, Any]) -> Any:
     """No pickle can be made up, but a rank that has objects of its own can go on with those."""
     import torch.distributed as dist
@@ -140,7 +150,7 @@ def _broadcast_objects(original: Call, given: dict[str, Any]) -> Any:
     if _is_root(given, "src") or dist.get_rank(given["group"]) < 0:
         return original(**given)
     if any(item is None for item in given["object_list"]):
-        _refuse("broadcast_object_list from another rank")
+        refuse("broadcast_object_list from another rank")
     return add_note(Omission.UNKNOWN_READ, current_line())
 
 
@@ -155,5 +165,5 @@ def _exchange_objects(original: Call, given: dict[str, Any]) -> Any:
     if not receives or dist.get_world_size(given["group"]) <= 1:
         return original(**given)
     if name != "gather_object":
-        _refuse(f"{name} from another rank")
+        refuse(f"{name} from another rank")
     return dist.all_gather_object(given["object_gather_list"], given["obj"], given["group"])

@@ -4,7 +4,7 @@ import atexit
 
 import wrapt
 
-from memleak.emulator import absent_peers, absent_weights, bitsandbytes_kernels, deepspeed_kernels
+from memleak.emulator import absent_peers, absent_weights, bitsandbytes_kernels, deepspeed_kernels, lone_saves
 from memleak.emulator.launch import lone_rank
 from memleak.emulator.shutdown import wait_for_backward_threads
 
@@ -17,5 +17,7 @@ def adapt_libraries() -> str:
     wrapt.register_post_import_hook(absent_weights.adapt, "safetensors")
     if lone_rank():
         wrapt.register_post_import_hook(absent_peers.adapt, "torch.distributed.distributed_c10d")
+        for module in lone_saves.WRAPPERS:
+            wrapt.register_post_import_hook(lone_saves.adapt, module)
     atexit.register(wait_for_backward_threads)
     return ""
