@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from collections import Counter
-from types import FrameType
 
 from memleak.model.results import Values
 from memleak.model.units import format_bytes
@@ -106,9 +105,10 @@ def convolution_margin(omissions: Omissions) -> int:
 
 def current_line() -> str:
     """Return the user's line that is running. The driver calls this when an unknown value is read."""
-    frame: FrameType | None = sys._getframe().f_back
-    if frame is None:  # the backward pass has a thread of its own, for which the main thread waits
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = [entry for entry in stack_of(frame) if not is_harness_file(entry[0])]
+    frames = stack_of(sys._getframe().f_back)
+    if not any(is_user_file(file) for file, _, _ in frames):
+        # The backward pass has a thread of its own, for which the main thread waits.
+        frames += stack_of(sys._current_frames().get(threading.main_thread().ident or 0))
+    stack = [entry for entry in frames if not is_harness_file(entry[0])]
     file, line, _ = next((entry for entry in stack if is_user_file(entry[0])), stack[0])
     return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"

@@ -16,12 +16,13 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.GeneratorExp)
 _TO_PYTHON = {"item", "tolist", "int", "float", "bool"}
 _READS = _TO_PYTHON | {"cpu", "to", "equal", "allclose"}
-# The result of these functions follows from their argument. That of any method follows from its object.
+# The values that these functions and methods give follow from those that they get, unlike a size or a type.
 _CONVERSIONS = _TO_PYTHON | {
-    "abs", "all", "any", "array", "asarray", "ceil", "exp", "floor", "list", "log", "max", "mean", "min",
-    "round", "sorted", "sqrt", "sum", "tuple",
+    "abs", "all", "any", "argmax", "argmin", "array", "asarray", "astype", "ceil", "clamp", "clip", "clone",
+    "contiguous", "copy", "count_nonzero", "cpu", "cumsum", "detach", "double", "exp", "flatten", "floor",
+    "list", "log", "long", "max", "mean", "median", "min", "norm", "numpy", "prod", "ravel", "reshape",
+    "round", "sigmoid", "softmax", "sorted", "sqrt", "squeeze", "std", "sum", "to", "tuple", "view",
 }  # fmt: skip
-_NOT_VALUES = {"device", "dim", "dtype", "isfinite", "isinf", "isnan", "ndim", "numel", "shape", "size"}
 _SELECTIONS = {"argwhere", "flatnonzero", "masked_select", "nonzero", "unique"}
 _TAKE_SIZES = {
     "arange", "empty", "eye", "new_empty", "new_ones", "new_zeros", "ones", "rand", "randn", "randperm",
@@ -33,7 +34,7 @@ _TAKE_TENSOR_AND_SIZES = {
     "resize_", "split", "split_with_sizes", "tensor_split", "tile", "topk", "view",
 }  # fmt: skip
 _SIZE_KEYWORDS = {"k", "length", "num_classes", "num_samples", "repeats", "shape", "size"}
-_MODULES = {"F", "functional", "np", "numpy", "torch"}
+_MODULES = {"F", "functional", "math", "np", "numpy", "torch"}
 
 
 class Use(enum.IntEnum):
@@ -162,7 +163,7 @@ class _Follower:
                 self._waiting.append((parent, replace(value, slot=items.index(node))))
             case ast.Compare(ops=operators) if not isinstance(operators[0], (ast.Is, ast.IsNot)):
                 self._waiting.append((parent, Value(is_mask=not value.is_number)))
-            case ast.Attribute(attr=name) if name not in _NOT_VALUES:
+            case ast.Attribute(attr=name) if name in _CONVERSIONS | _SELECTIONS:
                 self._waiting.append((parent, value))
             case ast.Call():
                 return self._convert(parent, value)
@@ -175,7 +176,7 @@ class _Follower:
     def _step_into_call(self, call: ast.Call, argument: ast.AST, value: Value) -> Use | None:
         if value.is_size and argument in _sizes_of(call):
             return Use.SHAPE
-        if _name_of(call) in _CONVERSIONS | _SELECTIONS:
+        if _name_of(call) in _CONVERSIONS | _SELECTIONS and not _is_method(call):
             return self._convert(call, replace(value, slot=None))
         function, active = _function_of(self._tree, call), (*self._callers, self._scope)
         if not function or function in active or not (name := _parameter_for(function, call, argument)):
@@ -256,6 +257,10 @@ def _last_name(node: ast.expr) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
+def _is_method(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Attribute) and _last_name(call.func.value) not in _MODULES
+
+
 def _dotted(node: ast.expr) -> str:
     """Return a variable's name, such as `self.best`, or nothing for any other expression."""
     if isinstance(node, ast.Attribute):
@@ -289,8 +294,7 @@ def _sizes_of(call: ast.Call) -> list[ast.expr]:
     elif name in _TAKE_SIZE_AND_VALUE:
         sizes = call.args[:1]
     elif name in _TAKE_TENSOR_AND_SIZES:
-        is_method = isinstance(call.func, ast.Attribute) and _last_name(call.func.value) not in _MODULES
-        sizes = call.args if is_method else call.args[1:]
+        sizes = call.args if _is_method(call) else call.args[1:]
     else:
         return []
     return [*sizes, *(keyword.value for keyword in call.keywords if keyword.arg in _SIZE_KEYWORDS)]

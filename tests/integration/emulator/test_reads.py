@@ -79,6 +79,7 @@ def scales_and_clips(x):
         lambda x: torch.save({"x": x}, io.BytesIO()),
         lambda x: torch.full((3,), x[0].item()),
         lambda x: torch.split(x.cpu(), 2),
+        lambda x: 1 if x.cpu().element_size() == 4 else 2,
         lambda x: first(x.tolist(), 2),
         lambda x: x[torch.arange(4, device="cuda") > 1],
         lambda x: x.repeat_interleave(x.long() + 1, output_size=4),
@@ -87,6 +88,16 @@ def scales_and_clips(x):
 )
 def test_a_read_that_decides_nothing_has_no_note(job):
     assert outcome(job) == ("partial", [])
+
+
+def test_a_read_in_the_backward_pass_names_the_users_line():
+    def job(x):
+        x.requires_grad_().register_hook(torch.functional.unique)
+        with pytest.raises(RuntimeError, match="changed the size"):
+            (x * x).sum().backward()
+
+    [(_, line)] = outcome(job)[1]
+    assert line.endswith(f"test_reads.py:{job.__code__.co_firstlineno + 3}")
 
 
 def keeps_the_best(x):
