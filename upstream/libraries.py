@@ -43,7 +43,10 @@ EXAMPLES = {
     # These models are too large to compute. GRPO alone goes by what the emulator makes up: its tokens.
     "sft": Example("TRL SFTTrainer", "trl_trainers.py sft", 512 * FLOAT32, values="partial"),
     "dpo": Example("TRL DPOTrainer", "trl_trainers.py dpo", 512 * FLOAT32, values="partial"),
-    "grpo": Example("TRL GRPOTrainer", "trl_trainers.py grpo", 512 * FLOAT32, values="unknown-read"),
+    # Its native heap takes some 200 steps to level off.
+    "grpo": Example(
+        "TRL GRPOTrainer", "trl_trainers.py grpo --steps 300", 512 * FLOAT32, values="unknown-read"
+    ),
     "accelerate": Example("accelerate", "accelerate_loop.py", LOGITS * FLOAT32),
     "accelerate-launch": Example("accelerate launch", "accelerate_loop.py", LOGITS * FLOAT32, 2, ACCELERATE),
     "lightning": Example("Lightning", "lightning_classifier.py", LOGITS * FLOAT32),

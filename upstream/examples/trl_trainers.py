@@ -42,6 +42,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=["sft", "dpo", "grpo"])
     parser.add_argument("--steps", type=int, default=100)
+    # TRL's default. DPO and GRPO then turn it off and on at every step, which leaks a hook each time.
+    parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--keep-outputs", action="store_true")
     options = parser.parse_args()
 
@@ -66,6 +68,7 @@ def main():
             "output_dir": folder,
             "max_steps": options.steps,
             "per_device_train_batch_size": BATCH,
+            "gradient_checkpointing": options.checkpointing,
             "save_strategy": "no",
             "report_to": "none",
         }

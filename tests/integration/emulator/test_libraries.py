@@ -138,7 +138,20 @@ def test_transformers_loads_a_model_too_large_for_the_host_from_headers(tmp_path
 def test_trl_takes_steps_on_a_model_that_is_too_large_to_compute(tmp_path, method):
     pytest.importorskip("trl")
     script = Path(__file__).parents[3] / "upstream/examples/trl_trainers.py"
-    done = command("emulate", sys.executable, script, method, "--steps", 2, cwd=tmp_path)
+    done = command(
+        "emulate",
+        "--gpu",
+        "h100",
+        "--gpus",
+        1,
+        sys.executable,
+        script,
+        method,
+        "--checkpointing",
+        "--steps",
+        2,
+        cwd=tmp_path,
+    )
     assert done.code == 0 and "operations are skipped" in done.err, done.err
     assert "takes a shape" not in done.err and "reads a value" not in done.err
     assert ("made-up indices" in done.err) == (method == "grpo")
