@@ -68,7 +68,9 @@ def examine(recording: Recording) -> Examined:
     doubts += status.doubts
     if steps < (settings.steps or 0):
         doubts.append(f"Only {steps:,} of the {settings.steps:,} steps ran.")
-    if status.stop and (cause := (_CUT_SHORT | _ENDED).get(status.stop)):
+    if recording.plan.has_reduced_card:  # `fit` says itself how far a run went
+        doubts = [*status.doubts]
+    elif status.stop and (cause := (_CUT_SHORT | _ENDED).get(status.stop)):
         cause = cause.format(settings=settings, status=status, subject=recording.plan.subject.lower())
         if doubts or (status.stop in _CUT_SHORT and (findings or not recording.plan.pass_seconds)):
             remarks = notes if findings or not doubts else doubts

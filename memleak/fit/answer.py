@@ -153,7 +153,9 @@ def _doubts(span: Span | None, found: Answer) -> list[str]:
         advice = "Allow more time with --max-time, or have that come sooner."
         doubts.append(f"The time ran out before the run had seen {', or '.join(unseen)}. {advice}")
     if places := shown.account.unknown_shapes:
-        cause = f"A value that the emulator had not computed decided a shape at {', '.join(places[:3])}"
+        cause = (
+            f"A value that the emulator had not computed decided what to allocate at {', '.join(places[:3])}"
+        )
         doubts.append(f"{cause}, so a real card may need more. --values all computes every value.")
     return doubts
 

@@ -55,6 +55,7 @@ class Fitter:
             emulate_if_asked(self.configured, {**self.flags, "gpu": gpus[0] if gpus else None})
         # A rank's packages may read its number as they are imported.
         shared = shared_imports(self.target)[: int(not self.target.is_script) if settings.ranks else None]
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or each run would count as a training
         os.environ[IMPORTS] = json.dumps(shared)
         with self.open_supervisor("memleak.agent.fit.preloading:preload") as supervisor:
             if not (cards or settings.limits):

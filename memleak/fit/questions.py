@@ -55,7 +55,7 @@ def confirmed_search(
     trials = yield from search(run, values, (), expected)
     edge = largest_fit(trials) or trials[-1]
     # Where nothing fits, only an emulated card can go on to show what is needed.
-    if not (trials[-1].is_final or edge.account.is_whole) and (edge.fits or (run.card and edge.is_complete)):
+    if not trials[-1].is_final and (edge.fits or (run.card and edge.is_complete)):
         first = yield from trial_of(replace(edge.run, length=length))
         trials += yield from search(first.run, values[: values.index(edge.run.value) + 1], [first])
     return trials

@@ -22,7 +22,7 @@ from memleak.model.remedies import (
 )
 from memleak.system.text import listed
 
-_UNKNOWN_SHAPE = "A value that the emulator had not computed decided a shape."
+_UNKNOWN_SHAPE = "A value that the emulator had not computed decided what to allocate."
 _NODE = 8  # cards
 _CARD_COUNTS = (*range(2, _NODE), *range(_NODE, 8 * _NODE + 1, _NODE))
 

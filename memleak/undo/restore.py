@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -35,8 +36,16 @@ class Restorer:
         # Decided first, since moving and restoring change the files' times.
         self._homes = {one.file.inode: path for path, one in history.originals.items()}
         self._changed = [one for one in history.contents.values() if self._is_changed(one)]
-        has_new_files = any(not (path in self._own and self._own[path].is_folder) for path in history.placed)
-        self.has_changes = bool(history.originals or history.contents or has_new_files)
+        self.has_changes = bool(history.originals or history.contents) or any(
+            map(self._counts, history.placed)
+        )
+
+    def _counts(self, new: Path) -> bool:
+        """Say whether another run could trip over it. A temporary file has a name of its own."""
+        if new in self._own:
+            return not self._own[new].is_folder
+        is_temporary = new.is_relative_to(os.path.realpath(tempfile.gettempdir()))
+        return new.is_relative_to(self._project) or not is_temporary
 
     def _new_file_at(self, path: Path) -> File | None:
         file, original = self._history.look_at(path), self._history.originals.get(path)

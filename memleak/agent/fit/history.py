@@ -24,6 +24,7 @@ class History:
         self.has_hurried = False  # a trainer was told to end early, so the steps since have no fixed numbers
         self._kinds: list[tuple[int, int]] = []
         self._totals: dict[str, tuple[int, int]] = {}
+        self._noted_peak = 0
         self._enough: Length | int = Length.SHORT
         self._short_steps, self._generation = short_steps, 0
 
@@ -47,8 +48,10 @@ class History:
             self._generation = session.status.progress.generation
             self._note_change(self.steps + self._short_steps * (self.steps > self._short_steps))
         if session.sampler.step > 0 and peak > self.highest:
+            if peak > (1 + _ALIKE) * self._noted_peak:
+                self._noted_peak = peak
+                self._note_change(self.steps)
             self.highest, self.rises = peak, [*self.rises[-1:], self.steps]
-            self._note_change(self.steps)
         is_known = any(_are_alike(size, one) and _are_alike(peak, other) for one, other in self._kinds)
         if not is_known and len(self._kinds) < _MOST_KINDS:
             self._kinds.append((size, peak))
@@ -56,8 +59,8 @@ class History:
 
     def add_rest(self, session: "Session") -> None:
         """Take up what came after the last step."""
-        size, peak = self._read(session)
-        if size > _ALIKE * self.highest or peak > self.highest:
+        _, peak = self._read(session)
+        if peak - session.sampler.usage[session.judged_device()].live > _ALIKE * self.highest:
             self._enough = Length.LONG
         self.highest = max(self.highest, peak)
 
@@ -65,7 +68,10 @@ class History:
         """Return the bytes that were allocated since the last reading, and their peak."""
         usage = session.sampler.usage[device := session.judged_device()]
         before = self._totals.get(device, (0, 0))
-        now = self._totals[device] = usage.probe.freed_bytes() + usage.live, usage.probe.allocations() or 0
+        now = self._totals[device] = (
+            usage.probe.freed_bytes() + usage.level()[1],
+            usage.probe.allocations() or 0,
+        )
         if len(self.sizes) < _MOST_KINDS:
             self.sizes.add((now[0] - before[0], now[1] - before[1]))
         return now[0] - before[0], usage.last_peak

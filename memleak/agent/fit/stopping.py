@@ -54,6 +54,7 @@ class Stopping:
         self._shared: Path | None = order.folder / "decision" if has_peers else None
         self._optimizers, self._trainers, self._code = Optimizers(), Trainers(), CodeAhead()
         self._clock, self._next_look, self._host_bytes = Clock(), 0.0, available_bytes()
+        self.has_untrained = False  # parameters, after the latest step
         self._decision, self._was_cut, self._interrupted_at = _Decision(0, False), False, ""
 
     def after_step(self, session: "Session") -> None:
@@ -63,6 +64,8 @@ class Stopping:
                 session.stop_after_next_step()
             return
         self._code.after_step(session.workload)
+        if steps.bit_count() == 1 or self.has_untrained:  # the optimizers may be gone by the end
+            self.has_untrained = bool(self._optimizers.unseen())
         if steps == 1:
             self._clock = Clock()
         if steps == self._order.short_steps:

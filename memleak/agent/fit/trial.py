@@ -88,9 +88,10 @@ class _Observer:
         if self._stopping:
             self._stopping.describe(session)
         if current_emulation():
-            account.unknown_shapes = [
-                line for kind, line in read_omissions() if kind is Omission.UNKNOWN_SHAPE
-            ]
+            # A branch on an unknown value may be what has kept an expert from its gradients.
+            has_untrained = self._stopping and self._stopping.has_untrained
+            kinds = {Omission.UNKNOWN_SHAPE, *([Omission.UNKNOWN_READ] if has_untrained else [])}
+            account.unknown_shapes = [line for kind, line in read_omissions() if kind in kinds]
         # A CUDA graph's pool is not in the record.
         if self._card.requests and "private_pool_bytes" not in session.status.facts.metrics:
             steps = account.settled if isinstance(account.settled, int) else None
