@@ -16,7 +16,7 @@ from memleak.fit.answer import result_of
 from memleak.fit.cards import BYTES_PER_COMMUNICATOR, DEFAULT_HEADROOM, chosen_cards, require_room
 from memleak.fit.imports import shared_imports
 from memleak.fit.knobs import describe
-from memleak.fit.questions import answer
+from memleak.fit.questions import answer, size_up
 from memleak.fit.remedies import try_remedies
 from memleak.fit.runner import Bounds, Runner
 from memleak.fit.target import Target, find_program
@@ -97,12 +97,13 @@ class Fitter:
         span = self.target.knobs.span
         values = span.values if span else None
         found = yield from answer(run, values, _expected(runner, run))
-        shown, remedies = found.shown, None
+        shown = found.shown
+        works: list[Work[Any]] = [size_up(found, values)]
         is_wanted = not shown.fits if self.remedies is None else self.remedies
         if is_wanted and run.card and shown.account.room and not shown.is_final:
-            has_ranks = bool(runner.program.plan.settings.ranks)
-            remedies = yield from try_remedies(shown, values, has_ranks=has_ranks)
-        return result_of(name, span, found, remedies)
+            works.append(try_remedies(shown, values, has_ranks=bool(runner.program.plan.settings.ranks)))
+        _, *remedies = yield from together(works)
+        return result_of(name, span, found, *remedies)
 
 
 def _expected(runner: Runner, run: Run) -> dict[int, float]:

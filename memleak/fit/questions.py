@@ -68,16 +68,20 @@ def answer(run: Run, values: range | None, expected: Mapping[int, float]) -> Wor
         trials = yield from confirmed_search(run, values, Length.LONG, expected)
     best = None if trials[-1].is_final else largest_fit(trials)
     found = Answer(trials, best or trials[-1])
-    if best:
-        # At an edge the card is all but full, so a search for the least room would tell nothing new.
-        is_at_edge = values and best.run.value != values[-1]
-        found.needed = best.needed if is_at_edge else (yield from _confirmed_need(best))
-        if values and len(values) > 1 and best.run.value == values[-1]:
-            found.same_as = yield from _same_as(found, values)
-    elif not found.shown.is_final and found.shown.end is End.OUT_OF_MEMORY:
-        found.needed = yield from _confirmed_need(found.shown)
-        found.smallest_card = yield from _smallest_card(found.shown, found.needed)
+    if best and values and len(values) > 1 and best.run.value == values[-1]:
+        found.same_as = yield from _same_as(found, values)
     return found
+
+
+def size_up(found: Answer, values: range | None) -> Work[None]:
+    """Add the card that the job needs and, if it does not fit, the smallest known one that holds it."""
+    shown = found.shown
+    if shown.fits:  # at an edge the card is all but full, so there is no less room to look for
+        is_at_edge = values and shown.run.value != values[-1]
+        found.needed = shown.needed if is_at_edge or shown.is_final else (yield from _confirmed_need(shown))
+    elif shown.end is End.OUT_OF_MEMORY and not shown.is_final:
+        found.needed = yield from _confirmed_need(shown)
+        found.smallest_card = yield from _smallest_card(shown, found.needed)
 
 
 def _same_as(found: Answer, values: range) -> Work[int | None]:
@@ -104,34 +108,34 @@ def _are_same(one: Trial, other: Trial) -> bool:
     return (one.account.step_sizes, one.load) == (other.account.step_sizes, other.load)
 
 
-def estimate_need(trial: Trial) -> Work[Trial]:
-    """Return the trial with the least card in which its requests are granted, as `needed`."""
+def estimate_need(trial: Trial, length: Length | int | None = None) -> Work[Trial]:
+    """Return the trial as if it had taken the least room in which its requests are granted for that long."""
     if trial.end is End.OUT_OF_MEMORY and not trial.is_complete and trial.run.card:  # its card could not grow
         unbounded = yield from trial_of(
             replace(trial.run, card=replace(trial.run.card, capacity=_NO_CEILING))
         )
         trial = unbounded if unbounded.is_complete else trial
     account = trial.account
-    if not (account.requests and trial.is_complete):
-        return trial
-    room = (yield from trial_of(replace(trial.run, is_replay=True))).account.highest
-    highest = room + account.communicator_bytes if room else account.highest
-    highest = min(highest, account.highest) if trial.fits else highest
-    return replace(trial, account=replace(account, highest=highest))
+    if account.requests and trial.is_complete:
+        room = (yield from trial_of(replace(trial.run, replayed=length or account.settled))).account.highest
+        account = replace(account, highest=room + account.communicator_bytes) if room else account
+    return replace(trial, account=account)
 
 
 def _confirmed_need(trial: Trial) -> Work[int | None]:
     """Return a card on which the job was seen to run."""
     estimate = yield from estimate_need(trial)
     size, card = estimate.needed, trial.run.card
-    if size is None or card is None or (trial.fits and size == trial.needed):
+    if size is None or card is None:
         return size
-    length = estimate.account.settled
+    run = replace(trial.run, length=estimate.account.settled, is_explained=False)
+    size = size if trial.fits else max(size, card.capacity + 2 * MIB)
     for attempt in range(_MOST_TRIES):
         if trial.fits and size >= (trial.needed or 0):
             break
-        check = yield from trial_of(replace(trial.run, card=replace(card, capacity=size), length=length))
-        if check.end is not End.OUT_OF_MEMORY:
+        if (
+            yield from trial_of(replace(run, card=replace(card, capacity=size)))
+        ).end is not End.OUT_OF_MEMORY:
             return size
         size = 2 * MIB * math.ceil(size * (1 + _SLACK * 4**attempt) / (2 * MIB))
     return trial.needed if trial.fits else size
@@ -144,7 +148,7 @@ def _smallest_card(trial: Trial, needed: int | None) -> Work[Card | None]:
     )
     length = trial.account.settled if trial.is_complete else trial.run.length
     for card in cards:
-        on_card = yield from trial_of(replace(trial.run, card=card, length=length))
+        on_card = yield from trial_of(replace(trial.run, card=card, length=length, is_explained=False))
         if on_card.fits or on_card.end is End.INTERRUPTED:
             return card if on_card.fits else None
     return None

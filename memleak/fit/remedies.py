@@ -7,8 +7,9 @@ from typing import Any
 from memleak.capture.fit_runs import Length
 from memleak.emulator.launch import ranks_in_job
 from memleak.fit.questions import confirmed_search, estimate_need, largest_fit
-from memleak.fit.trials import Run, Trial
+from memleak.fit.trials import End, Run, Trial
 from memleak.fit.work import Work, together, trial_of
+from memleak.model.cards import MIB
 from memleak.model.remedies import (
     CARD_COUNT,
     CHANGE_RESULTS,
@@ -38,7 +39,7 @@ def try_remedies(shown: Trial, values: range | None, *, has_ranks: bool) -> Work
     """`shown` is the run of the job as it stands."""
     account = shown.account
     quick, settled = (account.enough, account.settled) if shown.is_complete else (Length.LONG, Length.LONG)
-    run = replace(shown.run, length=quick, remedies=frozenset())
+    run = replace(shown.run, length=quick, remedies=frozenset(), is_explained=False)
     offers = dict((yield from trial_of(run)).account.offers)
     for name, is_useless in ((CHECKPOINTING, shown.result.recomputes), (SHARD, has_ranks)):
         if is_useless:
@@ -54,13 +55,13 @@ def try_remedies(shown: Trial, values: range | None, *, has_ranks: bool) -> Work
 @dataclass
 class _Trying:
     run: Run  # of the length with which to search
-    settled: Length | int  # that of a run whose figures are reported
+    settled: Length | int  # for which a remedy must fit
     offers: dict[str, str]
     values: range | None
     found: Remedies = field(default_factory=Remedies)
 
     def row(self, name: str) -> Work[Remedy | None]:
-        trial = yield from self._trial([name], self.settled)
+        trial = yield from self._trial([name], self.run.length)
         if figures := (yield from self._figures([name], trial)):
             return Remedy(name=name, **figures)
         cause = trial.problem or "It ran out of memory even with no ceiling."
@@ -87,18 +88,24 @@ class _Trying:
                 return
 
     def _figures(self, names: Sequence[str], trial: Trial) -> Work[dict[str, Any] | None]:
-        estimate, best = (yield from estimate_need(trial)), None
+        estimate, best = (yield from estimate_need(trial, self.settled)), None
         if trial.problem or estimate.peak is None or estimate.needed is None:
             return None
         if self.values:
             quick = replace(trial.run, length=self.run.length)
-            best = largest_fit((yield from confirmed_search(quick, self.values, trial.run.length)))
+            length = Length.LONG if trial.run.length is Length.LONG else self.settled
+            best = largest_fit((yield from confirmed_search(quick, self.values, length)))
+        capacity, needed = trial.account.room + trial.headroom, estimate.needed
+        if trial.end is End.OUT_OF_MEMORY:  # a run outranks a replay
+            needed = max(needed, capacity + 2 * MIB)
+        elif trial.run.length is Length.LONG:
+            needed = min(needed, trial.needed or needed)
         cards = ranks_in_job() or trial.run.cards
         return {
             "how": "\n".join(self.offers[name].replace(CARD_COUNT, str(cards)) for name in names),
             "peak_bytes": estimate.peak,
-            "needed_bytes": estimate.needed,
-            "fits": trial.fits,
+            "needed_bytes": needed,
+            "fits": trial.fits and needed <= capacity,
             "changes_results": not CHANGE_RESULTS.isdisjoint(names),
             "largest_fit": best and best.run.value,
             "cards": cards if SHARD in names else 1,
@@ -110,18 +117,18 @@ class _Trying:
         run = replace(self.run, remedies=applied, length=length)
         if SHARD not in names or ranks_in_job():
             return (yield from trial_of(run))
-        pair = yield from trial_of(replace(run, cards=2))
+        pair, node = yield [replace(run, cards=2), replace(run, cards=_NODE)]
         if pair.fits or pair.problem:
             return pair
-        node = best = yield from trial_of(replace(run, cards=_NODE))
         counts = [count for count in _CARD_COUNTS[1:] if (count < _NODE if node.fits else count > _NODE)]
         # What is sharded shrinks as one over the cards, so too few need no run.
         sharded = (pair.load - node.load) / (1 / 2 - 1 / _NODE)
         counts = [count for count in counts if node.load + sharded * (1 / count - 1 / _NODE) <= 1]
+        best, index = node, 0
         while counts and not node.problem:
-            trial = yield from trial_of(replace(run, cards=counts[len(counts) // 2]))
-            counts = counts[: len(counts) // 2] if trial.fits else counts[len(counts) // 2 + 1 :]
-            best = trial if trial.fits else best
+            trial = yield from trial_of(replace(run, cards=counts[index]))
+            best, counts = (trial, counts[:index]) if trial.fits else (best, counts[index + 1 :])
+            index = len(counts) // 2
         return best
 
     def _least(self, length: Length | int) -> Work[list[str]]:

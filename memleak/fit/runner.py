@@ -65,7 +65,7 @@ class Runner:
             return 1
         longest = self._changes_files.get(Length.LONG, True)
         harmless = [
-            run.is_replay or not (longest and self._changes_files.get(run.length, True)) for run in runs
+            bool(run.replayed) or not (longest and self._changes_files.get(run.length, True)) for run in runs
         ]
         largest = max([1, *(trial.account.host_bytes for trial in self.trials.values())])
         most = min(len(os.sched_getaffinity(0)), available_bytes() // (_HOST_MARGIN * largest))
@@ -110,26 +110,20 @@ class Runner:
         remedies = " + ".join(name for name in REMEDIES if name in (run.remedies or ()))
         words = [describe(self._choices(run)) or self.program.plan.name, remedies and f"with {remedies}"]
         words += [f"on {run.cards} cards" * (run.cards > 1), "to its end" * (run.length is Length.LONG)]
-        return " ".join(filter(None, ["the requests of" * run.is_replay, *words]))
+        return " ".join(filter(None, ["the requests of" * bool(run.replayed), *words]))
 
     def _plan(self, run: Run) -> Plan:
         plan = self.program.plan
-        return (
-            plan
-            if run.length is Length.SHORT
-            else replace(plan, settings=replace(plan.settings, steps=_ENDLESS))
-        )
+        steps = plan.settings.steps if run.length is Length.SHORT else _ENDLESS
+        return replace(plan, settings=replace(plan.settings, steps=steps, breakdown=run.is_explained))
 
     def _task(self, run: Run, folder: Path) -> Task:
         bounds, settings = self.bounds, self.program.plan.settings
-        if run.is_replay and run.card:
-            done = self.trials[replace(run, is_replay=False)]
-            too_little = max(
-                done.peak or 0,
-                done.account.room - done.account.communicator_bytes if done.end is End.OUT_OF_MEMORY else 0,
-            )
+        if run.replayed and run.card:
+            done = self.trials[replace(run, replayed=None)]
             card = replace(run.card, capacity=_REPLAY_MARGIN * done.reserved)
-            arguments = (done.account.requests, too_little, folder)
+            known = done.peak, done.account.room - done.account.communicator_bytes
+            arguments = (done.account.requests, run.replayed, known, folder)
             return Task("memleak.agent.fit.requests:replay", arguments, without_headroom(card, 0))
         order = Order(
             folder,
@@ -153,7 +147,7 @@ class Runner:
             raise UsageError(results[0].reason)
         if self.supervisor.was_interrupted:
             return _interrupted(run, results[0])
-        if run.is_replay:
+        if run.replayed:
             return Trial(run, End.FITS, results[0], accounts[0] if accounts else Account())
         trial = judge_trial(run, outcomes, results, accounts, self.bounds.limits)
         return replace(trial, headroom=self.bounds.headroom)

@@ -41,7 +41,8 @@ class Run:
     length: Length | int = Length.SHORT
     remedies: frozenset[str] | None = None
     cards: int = 1  # to shard over
-    is_replay: bool = False  # only the requests of that run are made again, to find the least room
+    replayed: Length | int | None = None  # only that run's requests are made, for this long, to find its room
+    is_explained: bool = True  # its peak has a breakdown
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,17 @@ namespace allocator = c10::cuda::CUDACachingAllocator;
 constexpr size_t kMostRequests = 4 << 20;
 constexpr int32_t kEmptyCache = -1;
 
-// An allocation has a size, and a free has none. An allocation's block is numbered by its own place.
+// An allocation has a size. A free says how many requests ago its block was allocated, so that steps which
+// are alike have the same bytes.
 struct Request {
   int64_t size;
-  int32_t block, stream;
+  int32_t age, stream;
 };
 
 struct Record {
   std::mutex lock;
   std::vector<Request> requests;
-  std::unordered_map<int64_t, int32_t> blocks;  // by address
+  std::unordered_map<int64_t, int32_t> blocks;  // where each was allocated, by address
   std::unordered_map<void*, int32_t> streams;
   int device = -1;
   bool is_whole = true;  // it has all requests, and they are all for one card
@@ -41,11 +42,11 @@ void on_event(const Entry& entry) {
   record.is_whole &= record.device == entry.device_ && record.requests.size() < kMostRequests;
   if (!record.is_whole) return;
   if (entry.action_ == Entry::ALLOC) {
-    int32_t block = record.blocks[entry.addr_] = record.requests.size();
+    record.blocks[entry.addr_] = record.requests.size();
     int32_t stream = record.streams.try_emplace(entry.stream_, record.streams.size()).first->second;
-    record.requests.push_back({int64_t(entry.size_), block, stream});
+    record.requests.push_back({int64_t(entry.size_), 0, stream});
   } else if (auto freed = record.blocks.extract(entry.addr_)) {
-    record.requests.push_back({0, freed.mapped(), 0});
+    record.requests.push_back({0, int32_t(record.requests.size()) - freed.mapped(), 0});
   }
 }
 
@@ -81,13 +82,13 @@ int64_t memleak_replay(const Request* requests, int64_t bytes, cudaStream_t* str
   size_t done = 0;
   try {
     for (; done < blocks.size(); ++done) {
-      auto [size, block, stream] = requests[done];
-      if (block == kEmptyCache)
+      auto [size, age, stream] = requests[done];
+      if (age == kEmptyCache)
         allocator::emptyCache();
       else if (size)
-        blocks[block] = allocator::raw_alloc_with_stream(size, streams[stream]);
-      else
-        allocator::raw_delete(std::exchange(blocks[block], nullptr));
+        blocks[done] = allocator::raw_alloc_with_stream(size, streams[stream]);
+      else if (void* block = std::exchange(blocks[done - age], nullptr))
+        allocator::raw_delete(block);
     }
   } catch (const c10::OutOfMemoryError&) {
   }

@@ -8,6 +8,7 @@ import functools
 import os
 import pickle
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import wrapt
 from memleak.agent.probes.allocator_settings import allocator_settings, set_allocator_settings
 from memleak.agent.probes.cuda_events import compiler_flags
 from memleak.agent.supervised import open_capture
-from memleak.capture.fit_runs import Account
+from memleak.capture.fit_runs import Account, Length
 from memleak.capture.folder import Folder
 from memleak.capture.records import Plan
 from memleak.emulator import capacity
@@ -49,15 +50,23 @@ class Requests:
     def after_step(self, step: int) -> None:
         self._sizes += [_library().memleak_size()] * (step + 1 - len(self._sizes))
 
-    def save(self, path: Path, steps: int | None) -> bool:
-        """Write those of the first steps, or all. Return whether the record has them."""
-        size = self._sizes[steps] if steps and steps < len(self._sizes) else _library().memleak_size()
-        if size:
-            _library().memleak_copy(data := ctypes.create_string_buffer(size), size)
-            path.write_bytes(
-                pickle.dumps((data.raw, _library().memleak_stream_count(), allocator_settings()))
-            )
+    def save(self, path: Path) -> bool:
+        """Write the requests of each step, and those that came after. Return whether the record has any."""
+        if size := _library().memleak_size():
+            _library().memleak_copy(buffer := ctypes.create_string_buffer(size), size)
+            data = buffer.raw
+            steps = [data[start:end] for start, end in pairwise([*self._sizes, size])]
+            path.write_bytes(pickle.dumps((steps, _library().memleak_stream_count(), allocator_settings())))
         return bool(size)
+
+
+def requests_of(steps: list[bytes], length: Length | int) -> bytes:
+    """Return those of so many steps. A shorter run goes on as it ended, if it had begun to repeat."""
+    if isinstance(length, Length):
+        return b"".join(steps)
+    whole = steps[:-1]
+    repeats = length - len(whole) if len(whole) > 1 and whole[-1] == whole[-2] else 0
+    return b"".join([*whole[:length], *whole[-1:] * repeats])
 
 
 def _empty_cache(call: Callable[..., None], _: object, arguments: Any, keywords: Any) -> None:
@@ -65,23 +74,30 @@ def _empty_cache(call: Callable[..., None], _: object, arguments: Any, keywords:
     call(*arguments, **keywords)
 
 
-def replay(plan: Plan, folder: Folder, path: Path, too_little: int, out: Path) -> None:
-    """The task of a process that finds the room. Its account has that as `highest`, or else 0."""
+def replay(
+    plan: Plan, folder: Folder, path: Path, length: Length | int, bounds: tuple[int, int], out: Path
+) -> None:
+    """The task of a process that finds the room. Its account has that as `highest`, or else 0.
+
+    `bounds` has the peak and the room of the run. The result is within that room if the requests are.
+    """
     capture = open_capture(plan, folder)
     capture.pause(True)
     capacity.start_fit(grows=False, bytes_per_communicator=0)
-    requests, stream_count, settings = pickle.loads(path.read_bytes())
-    most = torch.cuda.mem_get_info()[1]
+    steps, stream_count, settings = pickle.loads(path.read_bytes())
+    requests, most, (peak, room) = requests_of(steps, length), torch.cuda.mem_get_info()[1], bounds
     set_allocator_settings(settings)
     streams = (ctypes.c_void_p * stream_count)(
         *(torch.cuda.Stream().cuda_stream for _ in range(stream_count))
     )
 
-    def runs_in(room: int) -> bool:
-        capacity.set_limit(room)
+    def runs_in(size: int) -> bool:
+        capacity.set_limit(size)
         return bool(_library().memleak_replay(requests, len(requests), streams))
 
-    Account(highest=least_room(runs_in, too_little, most) or 0).write(out, 0)
+    # More room does not always help, so the room itself decides on which side to look.
+    low, high = (peak, min(room, most)) if runs_in(room) else (max(peak, room), most)
+    Account(highest=least_room(runs_in, low, high) or 0).write(out, 0)
     capture.finish()
     os._exit(0)
 

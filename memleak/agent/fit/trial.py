@@ -94,9 +94,8 @@ class _Observer:
             account.unknown_shapes = [line for kind, line in read_omissions() if kind in kinds]
         # A CUDA graph's pool is not in the record.
         if self._card.requests and "private_pool_bytes" not in session.status.facts.metrics:
-            steps = account.settled if isinstance(account.settled, int) else None
             path = self._order.folder / f"{session.plan.rank or 0}.requests"
-            account.requests = path if self._card.requests.save(path, steps) else None
+            account.requests = path if self._card.requests.save(path) else None
         account.expandable_setting = session.status.expandable_setting
         account.host_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._card.write_account()
