@@ -4,6 +4,11 @@ from typing import Any, Protocol
 
 
 class Observer(Protocol):
+    def pause(self) -> None:
+        """Called as memleak's own work on a step begins."""
+
+    def resume(self, session: Any) -> None: ...
+
     def after_step(self, session: Any) -> None: ...
 
     def after_stop(self, session: Any) -> None: ...

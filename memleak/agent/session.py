@@ -145,6 +145,8 @@ class Session(contextlib.ExitStack):
         """Take the samples, and say whether to run another step."""
         if self.repeats.take():
             return True
+        for observer in self._observers:
+            observer.pause()
         self._catch_up()
         sampler, progress, diagnoser = self.sampler, self.status.progress, self._diagnoser
         progress.taken += 1
@@ -167,6 +169,8 @@ class Session(contextlib.ExitStack):
             self._check_in(is_full=False)
         else:
             self._allow_repeats()
+        for observer in self._observers:
+            observer.resume(self)
         return self._instruction.wait is not None
 
     @property

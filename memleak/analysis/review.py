@@ -20,6 +20,7 @@ CHECK_SECONDS = 0.1  # between two checks of the time and the headroom, where me
 LOOK_AHEAD = 3  # times the last such interval, for which a check makes sure of the headroom
 _FIRST_REVIEW = 4
 _CALM_LEAP = 8  # times the steps so far, by which a run is reviewed again even if no counter moves
+_FEWEST_RISES = 4
 _HEAP_WARM_UP = 16  # steps in which any heap grows
 _RECOGNISED_SHARE = 0.75  # of the patience. Growth is recognised some time after it began
 # Further diagnoses of a script wait while those so far have taken more than this share of its time.
@@ -160,6 +161,9 @@ class Reviewer:
             return not known.holders.is_named and has_time and self._reviewed_at - last > suspect.trend.gap
         if suspect.kind.is_heap and not (known.has_compared or known.failure):
             last = 0  # its names were only weighed
+        # Only its holder can tell a library's own loop from a leak, and that is gone when the call returns.
+        if is_tensor and not last and status.progress.counts_calls and suspect.trend.rises >= _FEWEST_RISES:
+            return suspect.device in self._traced
         if since is None or not (suspect.is_growing or suspect.device in self._traced):
             return False
         if is_tensor:

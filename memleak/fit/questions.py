@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from memleak.capture.fit_runs import Length
-from memleak.fit.search import next_value
+from memleak.fit.search import Reading, next_value
 from memleak.fit.trials import End, Run, Trial
 from memleak.fit.work import Work, trial_of
 from memleak.model.cards import CARDS, MIB, Card
@@ -36,15 +36,24 @@ def largest_fit(trials: Sequence[Trial]) -> Trial | None:
     return max(fitting, key=lambda one: one.run.value, default=None)
 
 
+
+
 def search(
     run: Run, values: range, known: Sequence[Trial] = (), expected: Mapping[int, float] | None = None
 ) -> Work[list[Trial]]:
     """Return the `known` trials, and those that it takes to enclose the edge."""
-    trials = list(known)
+    trials, readings = list(known), list[Reading]()
     while not (trials and trials[-1].is_final):
-        if (value := next_value(values, [one.reading for one in trials], expected)) is None:
+        readings += [trial.reading for trial in trials[len(readings) :]]
+        if next_value(values, readings, expected) is None:
             break
-        trials.append((yield from trial_of(replace(run, value=value))))
+        if run.length is Length.LONG and trials and trials[-1].account.requests:
+            # A replay is cheap beside a long run, and its room includes what fragmentation takes.
+            share = (yield from estimate_need(trials[-1])).account.highest / trials[-1].account.room
+            load = min(share, 1) if trials[-1].fits else max(share, 1 + _SLACK)
+            readings[-1] = Reading(trials[-1].run.value, trials[-1].fits, load)
+        value = next_value(values, readings, expected)
+        trials.append((yield from trial_of(replace(run, value=value or 0))))
     return trials
 
 

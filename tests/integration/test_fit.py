@@ -94,7 +94,8 @@ def test_a_target_without_the_parameter_is_refused():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ([f"{SIZED}:train"], "Give one --vary"),
+        (["--remedies", "--limit", "peak_bytes=1", f"{SIZED}:train"], "so it needs --gpu CARD"),
+        (["--vary", "n=1..9", "--vary", "m=1,2", SIZED, "--batch={n}"], "has {m} in it"),
         (["--vary", "n=1..9", SIZED], "Nothing says where n goes"),
         (["--vary", "n=1..9", SIZED, "--batch={m}"], "has {n} in it"),
         (["--vary", "n=1..9", f"{SIZED}:square", "--gpu", "t4"], "options go before"),
@@ -117,11 +118,18 @@ def test_without_a_card_or_a_limit_there_is_nothing_to_fit_into():
 
 
 @pytest.mark.slow
-def test_a_range_that_fits_whole_says_so_and_warns_of_growth():
-    done = under_limit("1MiB", "n=1..9", "leaky")
+def test_a_range_that_fits_whole_says_so():
+    done = under_limit("1MiB", "n=1..9", "square")
     assert (done.code, done.result["metrics"]["largest_fit"]) == (0, 9)
-    assert "The whole range fits, up to n=9" in done.err
-    assert "3 steps that were measured: tensor memory rose on each, by about 9 KiB" in done.err
+    assert "The whole range fits, up to n=9" in done.err and "all of the loop had run" in done.err
+
+
+@pytest.mark.slow
+def test_a_leak_fails_with_the_step_that_breaks_the_limit():
+    done = under_limit("1MiB", "n=1..9", "leaky")
+    finding = only_finding(done.result)
+    assert (done.code, finding["kind"], finding["per_step"]) == (1, "growth", 9 * 1024)
+    assert finding["steps_until_full"] == 1024 // 9 + 1 and "largest_fit" not in done.result["metrics"]
 
 
 @pytest.mark.slow
@@ -146,7 +154,7 @@ def test_a_script_gets_the_answer_of_its_workload():
 @needs_emulator
 def test_an_error_that_the_program_catches_still_counts():
     result = on_card("--vary", "n=1..99", f"{SIZED}:skips_batches").result
-    assert result["metrics"]["largest_fit"] == 10 and "caught the error" in result["notes"][0]
+    assert result["metrics"]["largest_fit"] == 10 and runs_of(result)[11] == "out of memory"
 
 
 @pytest.mark.slow
@@ -154,7 +162,9 @@ def test_an_error_that_the_program_catches_still_counts():
 def test_nothing_fits_on_a_card():
     done = on_card("--vary", "n=9000..9999", f"{SIZED}:square")
     assert done.code == 1 and done.result["device"] == "cuda:0"
-    assert "even n=9000 runs out of memory: it asks for 310 MiB" in only_finding(done.result)["message"]
+    # The matrix takes 155 pages of 2 MiB, the small tensor one, and the headroom 28.
+    assert done.result["metrics"]["needed_bytes"] == 2 * MIB * (155 + 1 + 28)
+    assert "even n=9000 runs out of memory. It needs 368 MiB" in only_finding(done.result)["message"]
 
 
 @pytest.mark.slow
@@ -182,7 +192,7 @@ def test_the_way_of_a_real_card(headroom, answer):
     """Without this variable, memleak takes the emulated card for the machine's own."""
     as_real = [*MEMLEAK, "emulate", "--gpu", "t4:256MiB", "env", "-u", "MEMLEAK_EMULATOR_CHOICE", *MEMLEAK]
     done = run([*as_real, "fit", "--json", "-", *headroom, "--vary", "n=1..99", f"{SIZED}:skips_batches"])
-    assert done.result["metrics"]["largest_fit"] == answer
+    assert done.result["metrics"]["largest_fit"] == answer and "caught the error" in done.result["notes"][0]
 
 
 @pytest.mark.slow

@@ -39,13 +39,19 @@ class CodeAhead:
         self._stay: tuple[_Line, int] | None = None  # the user's line at the last step, and the moves so far
         self._returned: set[_Line] = set()  # lines that have taken steps and come to an end
 
-    def after_step(self, workload: object) -> None:
-        frame = next(user_frames(sys._getframe()), None)
-        if sys.gettrace() is None:  # a diagnosis may have taken its place for a while
-            for running in _frames(workload):
-                running.f_trace = self._on_line
-                self._on_line(running, "line", None)
+    def pause(self) -> None:
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+
+    def resume(self, workload: object) -> None:
+        if sys.gettrace() is None:  # or a diagnosis is tracing for a while
+            for frame in _frames(workload):
+                frame.f_trace = self._on_line
+                self._ran.add((frame.f_code.co_filename, frame.f_lineno))
             sys.settrace(self._on_call)
+
+    def after_step(self) -> None:
+        frame = next(user_frames(sys._getframe()), None)
         stay = frame and ((frame.f_code.co_filename, frame.f_lineno), self._moves[_function_of(frame)])
         if self._stay and stay != self._stay:
             self._returned.add(self._stay[0])

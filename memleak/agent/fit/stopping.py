@@ -52,7 +52,7 @@ class Stopping:
         has_peers = bool(plan.settings.ranks)
         self._is_first, self._lead = not (has_peers and plan.rank), _PEER_STEPS * has_peers
         self._shared: Path | None = order.folder / "decision" if has_peers else None
-        self._optimizers, self._trainers, self._code = Optimizers(), Trainers(), CodeAhead()
+        self._optimizers, self._trainers, self.code = Optimizers(), Trainers(), CodeAhead()
         self._clock, self._next_look, self._host_bytes = Clock(), 0.0, available_bytes()
         self.has_untrained = False  # parameters, after the latest step
         self._decision, self._was_cut, self._interrupted_at = _Decision(0, False), False, ""
@@ -63,7 +63,7 @@ class Stopping:
             if isinstance(length, int) and steps + 1 >= length:
                 session.stop_after_next_step()
             return
-        self._code.after_step(session.workload)
+        self.code.after_step()
         if steps.bit_count() == 1 or self.has_untrained:  # the optimizers may be gone by the end
             self.has_untrained = bool(self._optimizers.unseen())
         if steps == 1:
@@ -110,9 +110,7 @@ class Stopping:
             or self._optimizers.unseen()
         ):
             return False
-        return trainers.are_running or not (
-            self._code.is_in_library_loop or self._code.calls(session.workload)
-        )
+        return trainers.are_running or not (self.code.is_in_library_loop or self.code.calls(session.workload))
 
     def _interrupt_when_late(self, session: "Session") -> None:
         """A validation, or what follows the loop, may take no step for a long time."""
@@ -151,7 +149,7 @@ class Stopping:
             )
 
     def _describe_cut(self, session: "Session") -> None:
-        account, history, code = self._account, self._history, self._code
+        account, history, code = self._account, self._history, self.code
         seconds = self._clock.read(history.steps)
         account.covers = (
             f"the first {history.counted}, which took {seconds:.0f} s. The job had not ended by then"

@@ -60,6 +60,14 @@ class _Observer:
         is_short = order.length is Length.SHORT
         self._stopping = None if is_short else Stopping(plan, order, account, self._history)
 
+    def pause(self) -> None:
+        if self._stopping:
+            self._stopping.code.pause()
+
+    def resume(self, session: "Session") -> None:
+        if self._stopping and self._order.length is Length.LONG and session.status.stop is None:
+            self._stopping.code.resume(session.workload)
+
     def after_step(self, session: "Session") -> None:
         self._history.add_step(session)
         self._note_if_full()
@@ -77,6 +85,7 @@ class _Observer:
 
     def after_stop(self, session: "Session") -> None:
         account, history = self._account, self._history
+        self.pause()
         account.is_whole = session.status.stop is Stop.ENDED and not account.was_interrupted
         if session.status.stop is not Stop.STEPS:
             history.add_rest(session)
@@ -84,7 +93,8 @@ class _Observer:
         account.steps, account.step_sizes = history.taken, history.sizes
         account.all_steps = history.steps
         account.enough = history.enough()
-        account.covers = f"the whole job, which ended after {history.counted}"
+        if account.is_whole:
+            account.covers = f"the whole job, which ended after {history.counted}"
         if self._stopping:
             self._stopping.describe(session)
         if current_emulation():

@@ -203,7 +203,8 @@ finally:
     before, limit = files_in(project), ["--device", "cpu", "--limit", "peak_bytes=1MiB", "--show-output"]
     arguments = [*limit, "--json", "-", "--vary", "n=1..2", "stops.py", "{n}"]
     done = memleak("fit", *arguments, cwd=project, env={"HF_HUB_OFFLINE": "1"})
-    assert (done.code, done.result["metrics"]["fit_runs"], done.err.count("refused")) == (0, 2, 8), done.err
+    # Each value has a short run, and the answer a long one.
+    assert (done.code, done.result["metrics"]["fit_runs"], done.err.count("refused")) == (0, 2, 12), done.err
     assert_is_unharmed(project, before)
     assert set_aside(project, done.result["set_aside"]) == SAVED | {"stopped.pt", "new.csv"}
 

@@ -23,7 +23,7 @@ from memleak.system.garbage import collector_paused
 _SLOTS: dict[Moment, Slot] = {"setup": Slot.SETUP, "peak": Slot.MEASURED, "out-of-memory": Slot.CURRENT}
 # A census takes milliseconds, and under a leak every step sets a record.
 _WORTH_A_CENSUS = 1.01
-_MANY_OBJECTS = 1_000_000  # going through these takes about a third of a second
+_MANY_OBJECTS = 3_000_000  # going through these takes about a second
 
 
 class Unexplained(Exception):
@@ -61,8 +61,8 @@ class Explainer:
         """Label the blocks of parameters, gradients and optimizer state, and name the modules."""
         with collector_paused():  # a collection could free tensors sooner than the workload would have
             self._censuses += 1
-            # A huge heap is gone through again only each time the number of censuses has doubled.
-            if self._objects < _MANY_OBJECTS or self._censuses.bit_count() == 1:
+            # Once that has cost much, the whole heap is gone through only when the censuses have doubled.
+            if self._objects * self._censuses < _MANY_OBJECTS or self._censuses.bit_count() == 1:
                 self._objects = len(objects := Collector.recent_objects())
             else:
                 objects = unfrozen_objects()
