@@ -26,7 +26,7 @@ class Order:
     kept_free: int = 0  # of a real card. An emulated one is made smaller instead
     bytes_per_communicator: int = 0
     peak_limit: float | None = None
-    remedies: frozenset[str] | None = None  # to apply. With any set, those that would apply are reported
+    remedies: frozenset[str] | None = None  # to apply. With an empty set, all that would apply are reported
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,6 @@ def largest_fit(trials: Sequence[Trial]) -> Trial | None:
     return max(fitting, key=lambda one: one.run.value, default=None)
 
 
-
-
 def search(
     run: Run, values: range, known: Sequence[Trial] = (), expected: Mapping[int, float] | None = None
 ) -> Work[list[Trial]]:

@@ -64,7 +64,7 @@ class _Trying:
         trial = yield from self._trial([name], self.run.length)
         if figures := (yield from self._figures([name], trial)):
             return Remedy(name=name, **figures)
-        cause = trial.problem or "It ran out of memory even with no ceiling."
+        cause = trial.problem or trial.result.reason or "It runs out of memory on any card."
         self.found.notes.append(f"{name} is left out, since the job does not run with it. {cause}")
         return None
 

@@ -16,7 +16,9 @@ CARD = ["--gpu", "t4:256MiB", "--headroom", "56MiB", "--values", "none"]
 def fit(tmp_path):
     def fit(job, n, *options, card=CARD):
         vary, value = (["--vary", f"n={n}"], "{n}") if isinstance(n, str) else ([], n)
-        return memleak("fit", "--json", "-", "--no-remedies", *card, *options, *vary, JOBS, job, value, cwd=tmp_path)
+        return memleak(
+            "fit", "--json", "-", "--no-remedies", *card, *options, *vary, JOBS, job, value, cwd=tmp_path
+        )
 
     return fit
 
@@ -30,7 +32,9 @@ def runs_in(room, job, n):
 @pytest.mark.parametrize("job", ["evaluates_first", "late_second_optimizer"])
 def test_an_optimizer_that_steps_late_is_waited_for(fit, job):
     result = fit(job, 1).result
-    assert only_finding(result)["metric"] == "needed_bytes" and result["metrics"]["needed_bytes"] > 4 * 64 * MIB
+    assert (
+        only_finding(result)["metric"] == "needed_bytes" and result["metrics"]["needed_bytes"] > 4 * 64 * MIB
+    )
 
 
 @pytest.mark.parametrize("job", ["decodes_after_its_loop", "generates"])
@@ -43,7 +47,9 @@ def test_the_answer_runs_to_its_end_and_the_next_value_does_not(fit, job):
 
 @pytest.mark.parametrize("tokens", [20, 100])
 def test_the_cache_of_a_short_generation_is_no_leak_under_watch_either(tokens):
-    result = memleak("watch", "--json", "-", "--gpu", "t4", "--values", "none", JOBS, "generates", 8, tokens).result
+    result = memleak(
+        "watch", "--json", "-", "--gpu", "t4", "--values", "none", JOBS, "generates", 8, tokens
+    ).result
     assert not result["findings"] and any("when that call returned" in note for note in result["notes"])
 
 
@@ -55,7 +61,10 @@ def test_a_validation_is_waited_for(fit):
 
 @pytest.mark.parametrize(
     ("job", "unseen", "source"),
-    [("validates_very_late", "the validation at", "report(n)"), ("ends_slowly", "the end of the call at", "")],
+    [
+        ("validates_very_late", "the validation at", "report(n)"),
+        ("ends_slowly", "the end of the call at", ""),
+    ],
 )
 def test_what_is_unseen_when_the_time_is_up_is_named(fit, job, unseen, source):
     done = fit(job, 1, "--max-time", 2)
@@ -87,7 +96,9 @@ def test_memory_that_an_unknown_value_decided_is_no_pass(fit, job):
 def test_a_leak_fails_with_its_holder_and_the_step_that_fills_the_card(fit):
     result = fit("leaks", 20).result
     finding = only_finding(result)
-    assert (finding["kind"], finding["per_step"]) == ("growth", 20 * MIB) and "kept" in finding["retainers"][0]
+    assert (finding["kind"], finding["per_step"]) == ("growth", 20 * MIB) and "kept" in finding["retainers"][
+        0
+    ]
     assert finding["steps_until_full"] == 10 and "fills the card in step 10" in result["notes"][0]
     assert "needed_bytes" not in result["metrics"]
 
@@ -126,7 +137,9 @@ def test_a_refused_workspace_is_no_edge(tmp_path):
             conv(x)
         assert torch.cuda.memory_stats()["num_ooms"]
     """
-    done = memleak("fit", "--json", "-", "--gpu", "a100-40gb", "--values", "none", write(tmp_path / "job.py", script))
+    done = memleak(
+        "fit", "--json", "-", "--gpu", "a100-40gb", "--values", "none", write(tmp_path / "job.py", script)
+    )
     assert done.result["verdict"] == "pass", done.err
 
 

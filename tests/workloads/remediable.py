@@ -4,13 +4,14 @@ import contextlib
 import os
 import sys
 
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
 EDITS = sys.argv[2:]
 if "expandable-segments" in EDITS:
-    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-
-import torch  # noqa: E402
-from torch import nn  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
 
 
 def only_if(edit, make):
@@ -33,6 +34,14 @@ class Model(nn.Module):
         return self.head(x)
 
 
+def optimizer_for(model):
+    if "8bit-optimizer" in EDITS:
+        import bitsandbytes
+
+        return bitsandbytes.optim.AdamW8bit(model.parameters())
+    return torch.optim.AdamW(model.parameters(), fused="fused-optimizer" in EDITS or None)
+
+
 def plain():
     with torch.device("cuda"):
         model = Model()
@@ -42,12 +51,7 @@ def plain():
         torch.distributed.init_process_group("nccl")
         for module in (*model.blocks, model):
             fully_shard(module)
-    if "8bit-optimizer" in EDITS:
-        import bitsandbytes
-
-        optimizer = bitsandbytes.optim.AdamW8bit(model.parameters())
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), fused="fused-optimizer" in EDITS or None)
+    optimizer = optimizer_for(model)
     for _ in range(6):
         x, y = torch.randn(4096, 2048, device="cuda"), torch.zeros(4096, dtype=torch.long, device="cuda")
         with offloading(), only_if("bf16", lambda: torch.autocast("cuda", dtype=torch.bfloat16)):
@@ -62,8 +66,6 @@ def plain():
 
 
 def trainer():
-    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
-
     lines = {
         "fused-optimizer": {"optim": "adamw_torch_fused"},
         "checkpointing": {"gradient_checkpointing": True},
@@ -71,7 +73,12 @@ def trainer():
         "8bit-optimizer": {"optim": "adamw_bnb_8bit"},
         "shard": {"fsdp": True, "fsdp_config": {"version": 2}},
     }
-    options = {"optim": "adamw_torch", "max_steps": 6, "per_device_train_batch_size": 4, "save_strategy": "no"}
+    options = {
+        "optim": "adamw_torch",
+        "max_steps": 6,
+        "per_device_train_batch_size": 4,
+        "save_strategy": "no",
+    }
     for edit in EDITS:
         options |= lines.get(edit, {})
     sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 4, "vocab_size": 2048}
@@ -101,7 +108,11 @@ def lightning():
             return self.model(batch).square().mean()
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), fused="fused-optimizer" in EDITS or None)
+            return optimizer_for(self)
+
+        def on_train_batch_end(self, *_):
+            if "release" in EDITS:
+                self.zero_grad()
 
     options = {"max_steps": 6, "logger": False, "enable_checkpointing": False}
     if "shard" in EDITS:
@@ -109,7 +120,9 @@ def lightning():
         options |= {"strategy": strategy, "num_nodes": int(os.environ["WORLD_SIZE"])}
     precision = "bf16-mixed" if "bf16" in EDITS else None
     with offloading():
-        lightning.Trainer(precision=precision, **options).fit(Task(), [torch.zeros(4096, 2048)] * 8)
+        lightning.Trainer(precision=precision, **options).fit(
+            Task(), torch.utils.data.DataLoader([torch.zeros(4096, 2048)] * 8, None)
+        )
 
 
 globals()[sys.argv[1]]()

@@ -1,5 +1,6 @@
 """The task of a run's process: that of `run` or `watch`, with an account of the card and of what was seen."""
 
+import atexit
 import os
 import pkgutil
 import resource
@@ -45,7 +46,14 @@ def work(plan: Plan, folder: Folder, task: Task, order: Order) -> None:
             apply_remedies(order.remedies, account.offers)
 
     wrapt.register_post_import_hook(on_import, "torch")
-    pkgutil.resolve_name(task.function)(plan, folder, *task.arguments)
+    pid = os.getpid()
+    try:
+        pkgutil.resolve_name(task.function)(plan, folder, *task.arguments)
+    except SystemExit:
+        if os.getpid() != pid:  # a child that the script forked. The capture has the script's own end
+            raise
+    atexit._run_exitfuncs()
+    os._exit(0)  # unloading the packages would take as long as the run did
 
 
 class _Observer:

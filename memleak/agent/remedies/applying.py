@@ -5,7 +5,7 @@ import torch
 from memleak.agent.probes.allocator_settings import expandable_setting, set_allocator_settings
 from memleak.agent.remedies import activations, optimizers, release, sharding
 from memleak.agent.remedies.program import Program
-from memleak.model.remedies import EXPANDABLE_SEGMENTS
+from memleak.model.remedies import EXPANDABLE_SEGMENTS, SHARD
 
 
 def apply_remedies(wanted: frozenset[str], offers: dict[str, str]) -> None:
@@ -18,7 +18,8 @@ def apply_remedies(wanted: frozenset[str], offers: dict[str, str]) -> None:
     activations.recompute(program)
     activations.offload(program)
     activations.autocast(program)
-    sharding.shard(program)
+    if SHARD in wanted or not wanted:  # it searches the whole heap for the models
+        sharding.shard(program)
 
 
 def _expand_segments(program: Program) -> None:

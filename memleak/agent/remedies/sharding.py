@@ -50,7 +50,10 @@ def _sharded(program: Program, given: list[Any]) -> list[Any]:
             [group["params"]] if isinstance(group["params"], torch.Tensor) else [*group["params"]]
         )
     replaced: dict[int, nn.Parameter] = {}
-    for model in _models_with({id(one) for group in groups for one in group["params"]}):
+    models = _models_with({id(one) for group in groups for one in group["params"]})
+    if program.framework == "lightning":  # which never calls its module, so no hook of that would run
+        models = [child for model in models for child in model.children()]
+    for model in models:
         if blocks := list(repeated_blocks(model, may_be_layers=True)):
             calls = f"torch.distributed.fsdp.fully_shard() on each {kinds_of(blocks)} and then on the model"
             how = f"{calls}, before the optimizer is made, {_LAUNCH}"

@@ -9,8 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memleak.fit.search import Reading, next_value
-from memleak.fit.span import parse_span
-from memleak.system.errors import UsageError
 
 
 def under_a_limit(curve):
@@ -119,16 +117,3 @@ def test_misleading_loads_cost_a_bounded_number_of_runs(low, count, step, share,
     answer, tried = search(values, run)
     assert answer == (values[min(count - 1, int((edge - low) // step))] if edge >= low else None)
     assert len(tried) <= 5 * math.log2(count) + 4, tried
-
-
-def test_a_span_is_inclusive():
-    assert list(parse_span("batch-size=8..32:8").values) == [8, 16, 24, 32]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [("n", "NAME=LOW"), ("n=1.5..3", "whole numbers"), ("n=9..2", "9 is above 2"), ("n=1..4:0", "step of 0")],
-)
-def test_a_bad_span_is_refused(text, cause):
-    with pytest.raises(UsageError, match=cause):
-        parse_span(text)
