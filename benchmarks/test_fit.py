@@ -48,3 +48,12 @@ def test_the_number_of_runs(benchmark):
     runs = benchmark.pedantic(lambda: [fit(*case)["fit_runs"] for case in cases], rounds=1)
     report(benchmark, runs=runs, median=statistics.median(runs))
     assert statistics.median(runs) <= 7
+
+
+def test_a_plan_for_an_8b_llama_under_sft_trainer(benchmark):
+    pytest.importorskip("trl")
+    start = time.perf_counter()
+    done = benchmark.pedantic(memleak, ("fit", "--gpu", "rtx4090", "--json", "-", "sft.py"), rounds=1)
+    seconds, result = time.perf_counter() - start, json.loads(done.stdout)["results"][0]
+    report(benchmark, seconds=round(seconds), remedies=len(result["remedies"]), plan=result["plan"]["names"])
+    assert done.returncode == 1 and result["plan"]["fits"] and seconds < 300

@@ -132,7 +132,8 @@ def test_a_refused_workspace_is_no_edge(tmp_path):
         import torch
         conv, x = torch.nn.Conv2d(64, 64, 3, padding=1).cuda(), torch.ones(8, 64, 128, 128, device="cuda")
         torch.cuda.empty_cache()
-        filler = torch.empty(torch.cuda.mem_get_info()[0] - x.nbytes - 2**21, dtype=torch.uint8, device="cuda")
+        spare = torch.cuda.mem_get_info()[0] - x.nbytes - 2**21
+        filler = torch.empty(spare, dtype=torch.uint8, device="cuda")
         with torch.no_grad():
             conv(x)
         assert torch.cuda.memory_stats()["num_ooms"]
@@ -161,7 +162,11 @@ def test_the_last_range_is_searched_for_each_combination_of_the_other_knobs(tmp_
 def test_runs_share_the_imports_that_leave_cuda_usable(tmp_path, starts_cuda):
     package = f"import os, torch\nPID = os.getpid()\n{'torch.cuda.init()' * starts_cuda}"
     write(tmp_path / "installed" / "package.py", package)
-    script = "import os, package, torch\ntorch.ones(1, device='cuda')\nprint('shared:', package.PID != os.getpid())"
+    script = """
+        import os, package, torch
+        torch.ones(1, device="cuda")
+        print("shared:", package.PID != os.getpid())
+    """
     options = ["--show-output", *CARD, write(tmp_path / "job.py", script)]
     done = memleak("fit", *options, env={"PYTHONPATH": str(tmp_path / "installed")})
     assert done.code == 0 and f"shared: {not starts_cuda}" in done.err, done.err

@@ -99,7 +99,7 @@ int finish() {
 int create(Communicator** out, const std::string& name, int rank, std::vector<int> sockets,
            int device = current_device()) {
   if (sockets.empty()) return kSystemError;
-  if (sockets.size() > 1) take_for_communicator(device);
+  take_for_communicator(device);
   note(Note::Workspace, "an NCCL communicator");
   *out = new Communicator{name, rank, std::move(sockets)};
   return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, (*out)->loop) ? kSystemError : 0;

@@ -4,31 +4,37 @@ import pytest
 
 from memleak.agent.steps.loading import arguments_for
 from memleak.analysis.ranks import Outcome
-from memleak.capture.card_states import CardState
+from memleak.capture.fit_runs import Account, Length, Refusal
 from memleak.capture.records import Cause, Ending
-from memleak.fit.answer import answer_of
-from memleak.fit.span import parse_span
-from memleak.fit.trials import judge_trial
-from memleak.model.results import Result, Series, exit_code
+from memleak.fit.answer import result_of
+from memleak.fit.knobs import parse_knobs
+from memleak.fit.questions import Answer, largest_fit
+from memleak.fit.trials import Run, judge_trial
+from memleak.model.results import Result, exit_code
 from memleak.system.errors import UsageError
 
-SPAN, CARD = parse_span("n=1..99"), CardState(0, room=1000)
+SPAN = parse_knobs(["n=1..99"]).span
 
 
-def ran(value, peak, *, device="cuda:0", blind_spots=(), limits=None, series=()):
-    result = Result("w", "inconclusive", device=device, metrics={"peak_bytes": peak}, series=list(series))
+def ran(value, peak, *, device="cuda:0", blind_spots=(), limits=None, length=Length.SHORT, **account):
+    result = Result("w", "inconclusive", device=device, metrics={"peak_bytes": peak})
     outcome = Outcome(result, Ending(Cause.ITSELF), blind_spots=list(blind_spots))
-    return judge_trial(value, [outcome], [result], [CARD], limits or {})
+    return judge_trial(
+        Run(value=value, length=length), [outcome], [result], [Account(1000, **account)], limits or {}
+    )
 
 
-def raised(value, line, *refusals):
+def raised(value, line, refusal=None, length=Length.SHORT, expandable_setting="A=expandable_segments:True"):
     traceback = f"Traceback (most recent call last):\n{line}"
     result = Result("w", "error", reason=f"The workload raised {line}.", traceback=traceback)
-    return judge_trial(value, [Outcome(result, Ending(Cause.ITSELF), 1.0)], [result], [CARD, *refusals], {})
+    outcome, account = Outcome(result, Ending(Cause.ITSELF), 1.0), Account(1000, refusal)
+    account.expandable_setting = expandable_setting
+    return judge_trial(Run(value=value, length=length), [outcome], [result], [account], {})
 
 
 def answer(*trials):
-    return answer_of("w", SPAN, trials, None, 0)
+    best = None if trials[-1].is_final else largest_fit(trials)
+    return result_of("w", SPAN, Answer(list(trials), best or trials[-1]))
 
 
 @pytest.mark.parametrize(
@@ -52,13 +58,14 @@ def test_any_other_failure_gives_no_answer(line):
 
 
 def test_nothing_fits_and_fragmentation_is_named_only_if_it_is_the_cause():
-    def finding(requested):
-        result = answer(raised(1, "torch.OutOfMemoryError: full", CardState(0, 1000, requested, 600, 300)))
+    def finding(requested, **options):
+        result = answer(raised(1, "torch.OutOfMemoryError: full", Refusal(0, requested, 600, 300), **options))
         assert exit_code([result]) == 1 and "largest_fit" not in result.metrics
         return result.findings[0]
 
     assert finding(200).message.startswith("Nothing in the range fits: even n=1 runs out of memory")
     assert "expandable_segments" in finding(200).hint and finding(500).hint is None
+    assert finding(200, expandable_setting=None).hint is None
 
 
 @pytest.mark.parametrize(
@@ -69,17 +76,19 @@ def test_what_was_not_measured_is_no_fit(unseen):
     assert result.verdict == "inconclusive" and "largest_fit" not in result.metrics
 
 
-def test_a_value_that_changes_nothing_is_pointed_out():
-    assert "may have no effect" in answer(ran(1, 500), ran(99, 500)).notes[1]
-    assert not any("no effect" in note for note in answer(ran(1, 500), ran(99, 501)).notes)
+def test_a_long_run_overrules_the_short_ones_from_its_value_up():
+    full = raised(5, "torch.OutOfMemoryError: full", length=Length.LONG)
+    result = answer(ran(1, 100), ran(5, 500), ran(9, 900), full, ran(4, 990, length=Length.LONG))
+    assert result.metrics["largest_fit"] == 4 and [row[0] for row in result.tables[0].rows] == [5, 4, 1]
 
 
-def test_an_answer_that_a_leak_would_undo_is_qualified_at_once():
-    def notes(*sizes):
-        return answer(ran(99, 500, series=[Series("tensor", "cuda:0", "bytes", [0, 1, 2], sizes)])).notes
-
-    assert notes(100, 200, 300)[1].startswith("That holds only for the 2 steps")
-    assert not any("holds only" in note for note in notes(100, 200, 200))
+@pytest.mark.parametrize("gap", [{"unseen": ["the save at a.py:3"]}, {"unknown_shapes": ["a.py:3"]}])
+def test_a_known_gap_is_no_pass_but_keeps_the_value_so_far(gap):
+    result = answer(ran(99, 500, **gap))
+    assert (result.verdict, result.metrics["largest_fit"]) == (
+        "inconclusive",
+        99,
+    ) and "a.py:3" in result.reason
 
 
 def test_a_workload_must_take_the_varied_argument():
