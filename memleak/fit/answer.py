@@ -214,7 +214,7 @@ def _describe_stranded(trial: Trial) -> list[str]:
     if not (is_the_cause and account.expandable_setting) or stranded < _STRANDED_SHARE * account.room:
         return []
     cure = f"{account.expandable_setting} may let more fit."
-    return [f"At that moment {format_bytes(round(stranded))} lay in pieces too small to use. {cure}"]
+    return [f"When it ran out, {format_bytes(round(stranded))} lay in pieces too small to use. {cure}"]
 
 
 def _describe_cards(found: Answer) -> list[str]:

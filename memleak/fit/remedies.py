@@ -1,5 +1,6 @@
 """Runs the job with each remedy that applies, and finds the least intrusive set with which it fits."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,7 @@ from memleak.model.remedies import (
 from memleak.system.text import listed
 
 _UNKNOWN_SHAPE = "A value that the emulator had not computed decided what to allocate."
+_HARMLESS = 1.05  # times the job's own peak
 _NODE = 8  # cards
 _CARD_COUNTS = (*range(2, _NODE), *range(_NODE, 8 * _NODE + 1, _NODE))
 
@@ -48,7 +50,7 @@ def try_remedies(shown: Trial, values: range | None, *, has_ranks: bool) -> Work
     rows = yield from together([trying.row(name) for name in REMEDIES if name in offers])
     trying.found.rows = [row for row in rows if row]
     if not shown.fits:
-        yield from trying.find_plan()
+        yield from trying.find_plan(shown.peak or math.inf)
     return trying.found
 
 
@@ -68,11 +70,13 @@ class _Trying:
         self.found.notes.append(f"{name} is left out, since the job does not run with it. {cause}")
         return None
 
-    def find_plan(self) -> Work[None]:
+    def find_plan(self, peak: float) -> Work[None]:
         """Choose with quick runs. Only if the whole job refutes that choice, choose again with long ones."""
         notes = self.found.notes
+        # One may do harm, as bf16 does on a card with no fused attention for it.
+        alone = {row.name: row.fits for row in self.found.rows if row.peak_bytes <= _HARMLESS * peak}
         for length in dict.fromkeys([self.run.length, Length.LONG]):
-            if not (names := (yield from self._least(length))):
+            if not (names := (yield from self._least(alone, length))):
                 return
             trial = yield from trial_of(
                 replace((yield from self._trial(names, length)).run, length=Length.LONG)
@@ -131,14 +135,15 @@ class _Trying:
             index = len(counts) // 2
         return best
 
-    def _least(self, length: Length | int) -> Work[list[str]]:
-        alone = {row.name: row.fits for row in self.found.rows}
+    def _least(self, alone: dict[str, bool], length: Length | int) -> Work[list[str]]:
+        """`alone` says of each remedy whether it is enough by itself."""
 
         def fits(names: list[str]) -> Work[bool | None]:
             if len(names) == 1 and (length is not Length.LONG or not alone[names[0]]):
                 return alone[names[0]]
             trial = yield from self._trial(names, length)
-            return None if trial.problem else trial.fits
+            # Sharding needs room for NCCL, which may be more than it saves.
+            return trial.fits or (None if trial.problem or SHARD in names else False)
 
         return (yield from least_intrusive(list(alone), fits))
 
@@ -146,7 +151,8 @@ class _Trying:
 def least_intrusive(names: list[str], fits: Callable[[list[str]], Work[bool | None]]) -> Work[list[str]]:
     """Return the set that fits whose last name is earliest, and likewise for its others. It may be empty.
 
-    `fits` gives None for a set that does not run. It is cheap for one name alone.
+    `fits` gives None where the set's last name may be what stands in the way.
+    It is cheap for one name alone.
     """
     for index, name in enumerate(names):
         if (yield from fits([name])):
