@@ -54,6 +54,7 @@ class Account:
     step_sizes: set[tuple[int, int]] = field(default_factory=set)  # bytes and blocks that they allocated
     enough: Length | int = Length.SHORT  # to see all of the memory that this run has seen
     is_whole: bool = False  # the job ended by itself
+    has_trained: bool = False  # an optimizer has stepped
     was_interrupted: bool = False  # in the middle of a step, since the time was up
     covers: str = ""  # completes "The answer covers"
     unseen: list[str] = field(default_factory=list)

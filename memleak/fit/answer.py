@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from memleak.capture.fit_runs import Length
 from memleak.fit.knobs import Span
 from memleak.fit.questions import Answer, largest_fit
 from memleak.fit.remedies import Remedies
@@ -80,10 +81,11 @@ def _is_other_growth(finding: Finding, trial: Trial) -> bool:
 def _table(span: Span, ordered: Sequence[Trial]) -> Table:
     is_on_card, rows = any(trial.account.room for trial in ordered), list[list[str | int]]()
     edge = min((trial.run.value for trial in ordered if not trial.fits), default=ordered[-1].run.value)
+    is_overruled = any(trial.run.length is Length.LONG and not trial.fits for trial in ordered)
     for trial in reversed(ordered):  # a long table is cut at its end, and the edge is near the top
         second = trial.reserved if is_on_card else f"{trial.load:.1%}"
         figures: list[str | int] = ["", ""] if trial.peak is None else [trial.peak, second]
-        if not (trial.fits and trial.run.value > edge):  # or a longer run has overruled it
+        if not (is_overruled and trial.run.length is Length.SHORT and trial.run.value > edge):
             rows.append([trial.run.value, *figures, trial.end.value])
     columns = [span.name, "peak_bytes", "reserved_bytes" if is_on_card else "of the limit", "run"]
     return Table(f"Peak by {span.name}", columns, rows)
@@ -151,7 +153,7 @@ def _doubts(span: Span | None, found: Answer) -> list[str]:
         doubts.append(f"{values}, so {span.name} has no effect there, and its edge is unknown. {cause}")
     if unseen := shown.account.unseen:
         advice = "Allow more time with --max-time, or have that come sooner."
-        doubts.append(f"The time ran out before the run had seen {', or '.join(unseen)}. {advice}")
+        doubts.append(f"The run did not reach {', or '.join(unseen)}. {advice}")
     if places := shown.account.unknown_shapes:
         cause = (
             f"A value that the emulator had not computed decided what to allocate at {', '.join(places[:3])}"
@@ -192,11 +194,9 @@ def _why_not(trial: Trial, needed: int | None) -> str:
     account, card = trial.account, trial.run.card
     if trial.broken:
         return f"is over the limit. {' '.join(finding.message for finding in trial.broken)}"
-    event = (
-        f"runs out of memory in step {account.full_at:,}"
-        if (account.full_at or 0) > 1
-        else "runs out of memory"
-    )
+    step, event = account.full_at or 0, "runs out of memory"
+    if step > 1:
+        event += " after its last step" if account.is_whole and step > account.steps else f" in step {step:,}"
     if needed and card:
         sizes = [format_bytes(size) for size in (needed, needed - card.capacity, card.capacity)]
         return f"{event}. It needs {sizes[0]}, which is {sizes[1]} more than the card's {sizes[2]}."

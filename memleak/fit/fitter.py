@@ -46,11 +46,12 @@ class Fitter:
         headroom = DEFAULT_HEADROOM * bool(cards) if headroom is None else headroom
         for card in cards:
             require_room(card, headroom)
+        if emulations:
+            self.configured = self.configured.updated(gpu=emulations[0].gpu)
         settings = replace(self.configured, limits={}).updated(**self.flags)
         self._validate(settings, headroom, is_emulated=bool(cards))
         if emulations:
             enter(emulations[0])
-            self.configured = self.configured.updated(gpu=emulations[0].gpu)
         else:
             emulate_if_asked(self.configured, {**self.flags, "gpu": gpus[0] if gpus else None})
         # A rank's packages may read its number as they are imported.

@@ -12,6 +12,7 @@ from memleak.fit.trials import End, Run, Trial
 from memleak.fit.work import Work, together, trial_of
 from memleak.model.cards import MIB
 from memleak.model.remedies import (
+    BF16,
     CARD_COUNT,
     CHANGE_RESULTS,
     CHECKPOINTING,
@@ -26,6 +27,7 @@ from memleak.system.text import listed
 
 _UNKNOWN_SHAPE = "A value that the emulator had not computed decided what to allocate."
 _HARMLESS = 1.05  # times the job's own peak
+_NATIVE_BF16 = 8.0  # the least compute capability
 _NODE = 8  # cards
 _CARD_COUNTS = (*range(2, _NODE), *range(_NODE, 8 * _NODE + 1, _NODE))
 
@@ -46,6 +48,8 @@ def try_remedies(shown: Trial, values: range | None, *, has_ranks: bool) -> Work
     for name, is_useless in ((CHECKPOINTING, shown.result.recomputes), (SHARD, has_ranks)):
         if is_useless:
             offers.pop(name, None)
+    if BF16 in offers and run.card and float(run.card.capability) < _NATIVE_BF16:
+        offers[BF16] += f" (slow on a {run.card.name}, which has no bf16 units)"
     trying = _Trying(run, settled, offers, values)
     rows = yield from together([trying.row(name) for name in REMEDIES if name in offers])
     trying.found.rows = [row for row in rows if row]
@@ -88,7 +92,7 @@ class _Trying:
             if trial.fits and (figures := (yield from self._figures(names, trial))):
                 self.found.plan = RemedyPlan(names=names, **figures)
                 notes.append(f"The run of the plan covers {trial.account.covers}.")
-                notes += [f"It had not seen {one}." for one in trial.account.unseen]
+                notes += [f"It did not reach {one}." for one in trial.account.unseen]
                 return
 
     def _figures(self, names: Sequence[str], trial: Trial) -> Work[dict[str, Any] | None]:

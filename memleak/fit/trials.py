@@ -124,7 +124,11 @@ def judge_trial(
     )  # each rank at its own moment
     failed = [result for one, result in pairs if one.failed_at or result.verdict in ("error", "skipped")]
     culprit = next((result for result in failed if result.traceback), failed[0] if failed else None)
-    leaks = next(filter(None, map(_leaks_of, results)), []) if run.length is Length.LONG else []
+    leaks = (
+        next(filter(None, (_leaks_of(one, first) for one in results)), [])
+        if run.length is Length.LONG
+        else []
+    )
     trial = Trial(run, End.OUT_OF_MEMORY, culprit or results[0], account, leaks=leaks)
     if refusal := account.refusal:
         result = replace(trial.result, device=f"cuda:{refusal.device}")
@@ -139,8 +143,16 @@ def judge_trial(
     return max(trials, key=lambda trial: (trial.end is End.UNMEASURED, not trial.fits, trial.load))
 
 
-def _leaks_of(result: Result) -> list[Finding]:
-    """Return the growth that fills the judged device, or that hangs on its tensors as a graph does."""
+def _leaks_of(result: Result, account: Account) -> list[Finding]:
+    """Return the growth that fills the judged device, or that hangs on its tensors as a graph does.
+
+    Outside training, tensors that get longer and no more numerous are taken for a decoder's cache.
+    """
+    counts = next(
+        (one.values for one in result.series if (one.name, one.device) == ("blocks", result.device)), []
+    )
+    if counts and not account.has_trained and counts[-1] <= max(counts[: 1 + len(counts) // 2]):
+        return []
     growth = (one for one in result.findings if one.kind == "growth")
     return [
         one

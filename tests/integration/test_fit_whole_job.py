@@ -37,7 +37,7 @@ def test_an_optimizer_that_steps_late_is_waited_for(fit, job):
     )
 
 
-@pytest.mark.parametrize("job", ["decodes_after_its_loop", "generates"])
+@pytest.mark.parametrize("job", ["decodes_after_its_loop", "decodes_by_hand", "generates"])
 def test_the_answer_runs_to_its_end_and_the_next_value_does_not(fit, job):
     result = fit(job, "1..256").result
     answer, room = result["metrics"]["largest_fit"], result["metrics"]["room_bytes"]
@@ -63,6 +63,8 @@ def test_a_validation_is_waited_for(fit):
     ("job", "unseen", "source"),
     [
         ("validates_very_late", "the validation at", "report(n)"),
+        ("validates_on_one_line", "the validation at", "report(n)"),
+        ("unfreezes_very_late", "the unfreezing at", "requires_grad = True"),
         ("ends_slowly", "the end of the call at", ""),
     ],
 )
@@ -78,6 +80,17 @@ def test_a_trainer_is_hurried_on_to_its_validation_and_its_end(fit):
     assert done.code == 1 and "the script has reached its end" in done.err
     assert done.result["breakdown"]["bytes"] > 64 * 64 * 32_768 * 4  # the validation's logits
     assert "brought forward" in done.err and "checkpoint" not in str(done.result["findings"])
+
+
+def test_lightning_validates_before_it_is_stopped(fit):
+    pytest.importorskip("lightning")
+    assert (
+        fit("lightning_validates_seldom", 1, "--max-time", 10).result["metrics"]["needed_bytes"] > 300 * MIB
+    )
+
+
+def test_an_outer_loop_is_left_to_go_round(fit):
+    assert "in step 2,001" in only_finding(fit("has_a_larger_stage", 1, "--max-time", 30).result)["message"]
 
 
 def test_a_value_that_has_stopped_having_an_effect_is_no_answer(fit):

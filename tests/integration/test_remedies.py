@@ -66,6 +66,30 @@ def test_what_is_on_already_is_left_out(tmp_path):
     assert [row["name"] for row in done.result["remedies"]] == [*EIGHT_BIT, "shard"]
 
 
+def test_a_run_to_the_end_keeps_no_variable_alive_and_drops_none_that_is_read(tmp_path):
+    script = """
+        import torch
+
+        def main():
+            layer = torch.nn.Linear(8, 2**12, device="cuda")
+            optimizer = torch.optim.AdamW(layer.parameters())
+            for _ in range(6):
+                out = layer(torch.ones(2**12, 8, device="cuda"))
+                squares = out.square()
+                squares.sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            print(squares.clone().shape)
+
+        main()
+    """
+    result = fit(tmp_path, "--remedies", write(tmp_path / "job.py", script)).result
+    rows = {row["name"]: row for row in result["remedies"]}
+    assert rows["release"]["how"].startswith("del out at")
+    for name in ("fused-optimizer", "release"):
+        assert rows[name]["peak_bytes"] < 1.01 * result["metrics"]["peak_bytes"]
+
+
 def test_each_remedy_has_its_largest_value_and_keeps_the_allocators_settings(tmp_path):
     script = """
         import os, sys, torch

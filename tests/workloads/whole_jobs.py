@@ -66,6 +66,59 @@ def validates_very_late(n):
     validates_late(n, every=10**9)
 
 
+def validates_on_one_line(n):
+    model, optimizer = layer()
+    for step in range(1, 10**9):
+        train(model, optimizer, n)
+        if step % 10**8 == 0: report(n)  # fmt: skip  # noqa: E701
+
+
+def unfreezes_very_late(n):
+    model, optimizer = layer()
+    model.weight.requires_grad = False
+    for step in range(10**9):
+        train(model, optimizer, n)
+        if step == 10**8:
+            model.weight.requires_grad = True
+
+
+def has_a_larger_stage(n):
+    model, optimizer = layer()
+    for size in (n, 2**20):
+        for _ in range(2000):
+            train(model, optimizer, size)
+
+
+def decodes_by_hand(n):
+    (model, _), cache = layer(), scratch(0)
+    with torch.no_grad():
+        for _ in range(50):
+            model(torch.ones(1, 64, device="cuda"))
+            cache = torch.cat([cache, scratch(n)])
+
+
+def lightning_validates_seldom(n):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.Linear(4, 4)
+
+        def training_step(self, batch):
+            return self.model(batch).sum()
+
+        def validation_step(self, _):
+            scratch(300 * n)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    data = torch.utils.data.DataLoader(torch.zeros(64, 4))
+    seldom = {"max_epochs": 10**6, "check_val_every_n_epoch": 10**5, "num_sanity_val_steps": 0}
+    lightning.Trainer(logger=False, **seldom).fit(Task(), data, data)
+
+
 def ends_slowly(n):
     model, optimizer = layer()
     for _ in range(10):

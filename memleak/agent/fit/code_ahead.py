@@ -17,6 +17,7 @@ from memleak.system.stacks import is_user_file
 # What a call leads to, by its name or by those in the user's function that it calls.
 _VALIDATION = re.compile(r"(^|_)(eval|val(id|_|$)|test|predict|generate|infer|no_grad)")
 _SAVE = re.compile(r"(^|_)(save|state_dict)")
+_UNFREEZING = re.compile(r"^requires_grad|unfreeze")
 _TRAINING = re.compile(r"^(backward|fit|train)$")
 _ONLY_ON_ERRORS = (ast.ExceptHandler, ast.Raise, ast.Assert)
 _RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -34,6 +35,7 @@ class CodeAhead:
 
     def __init__(self) -> None:
         self._ran: set[_Line] = set()
+        self._called: set[str] = set()  # the names of all functions that were
         self._entered: Counter[_Line] = Counter()  # functions, by their first lines
         self._moves: Counter[_Line] = Counter()  # from one line to another, in each of them
         self._stay: tuple[_Line, int] | None = None  # the user's line at the last step, and the moves so far
@@ -63,6 +65,7 @@ class CodeAhead:
         return self._stay is not None and self._stay[0] not in self._returned
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        self._called.add(frame.f_code.co_name)
         if not is_user_file(frame.f_code.co_filename):
             return None
         self._entered[_function_of(frame)] += not frame.f_code.co_flags & _RESUMES
@@ -78,23 +81,44 @@ class CodeAhead:
         blocks = [
             (file, _function_at(file, line)) for (file, line), count in self._entered.items() if count > 1
         ]
+        calls = set[Call]()
         for frame in _frames(workload):
-            statements, may_return = _ahead_of(frame)
-            blocks.append((frame.f_code.co_filename, statements))
+            file, (statements, may_return) = frame.f_code.co_filename, _ahead_of(frame)
+            blocks.append((file, statements))
+            # An outer loop that has never gone round may do so with other sizes.
+            loops = (place.parent for place in places_of(frame) if place.is_in_loop)
+            lines = (loop.lineno for loop in loops if isinstance(loop, ast.For))
+            calls |= {Call(file, line, "") for line in lines if (file, line) not in self._ran}
             if not may_return:
                 break
-        return sorted({call for file, block in blocks for call in self._not_run(file, block)})
+        return sorted(calls | {call for file, block in blocks for call in self._not_run(file, block)})
 
     def _not_run(self, file: str, statements: Iterable[ast.AST]) -> Iterator[Call]:
-        for node in _walk(statements):
+        nodes = list(_walk(statements))
+        # That the line of `if due: save()` has run says nothing of the call.
+        conditional = {inner for node in nodes for inner in _walk(_beside_condition(node))}
+        for node in nodes:
             if isinstance(node, ast.Call) and not hasattr(builtins, getattr(node.func, "id", "")):
-                lines = range(node.lineno, (node.end_lineno or 0) + 1)
-                if not any((file, line) in self._ran for line in lines):
-                    yield Call(file, node.lineno, _name_of(node))
+                name = _name_of(node)
+            elif (
+                isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and _UNFREEZING.search(node.attr)
+            ):
+                name = node.attr
+            else:
+                continue
+            has_run = any(
+                (file, line) in self._ran for line in range(node.lineno, (node.end_lineno or 0) + 1)
+            )
+            if not has_run or (node in conditional and name not in self._called):
+                yield Call(file, node.lineno, name)
 
     def unseen(self, workload: object, *, trains: bool) -> list[str]:
-        """Describe the first validation, save and training among the calls."""
-        kinds = {"validation": _VALIDATION, "save": _SAVE} | ({} if trains else {"training": _TRAINING})
+        """Describe the first call of each kind that is known to take memory."""
+        kinds = {"validation": _VALIDATION, "save": _SAVE, "unfreezing": _UNFREEZING} | (
+            {} if trains else {"training": _TRAINING}
+        )
         modules = [getattr(one, "__dict__", {}).get("__file__") for one in list(sys.modules.values())]
         files = {
             file for file in modules if isinstance(file, str) and file.endswith(".py") and is_user_file(file)
@@ -156,6 +180,15 @@ def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         if not isinstance(node, (*_ONLY_ON_ERRORS, *FUNCTIONS, ast.Lambda, ast.ClassDef)):
             yield node
             yield from _walk(ast.iter_child_nodes(node))
+
+
+def _beside_condition(node: ast.AST) -> list[ast.AST]:
+    """Return what runs only if a condition on the same line holds."""
+    if isinstance(node, ast.If):
+        return [one for one in node.body if one.lineno == node.test.end_lineno]
+    if isinstance(node, ast.IfExp):
+        return [node.body, node.orelse]
+    return [*node.values[1:]] if isinstance(node, ast.BoolOp) else []
 
 
 def _name_of(call: ast.Call) -> str:

@@ -136,11 +136,13 @@ class Stopping:
     def describe(self, session: "Session") -> None:
         """Say in the account what the run covers, and what it is known to have missed."""
         account, counted = self._account, self._history.counted
+        account.has_trained = self._optimizers.have_stepped
         if self._order.length is not Length.LONG or account.was_interrupted:
             return
         if account.is_whole and self._history.has_hurried:
             seen = "with any validation and save brought forward"
             account.covers = f"{counted} of training, {seen}, and then the rest of the job to its end"
+            account.unseen = self._trainers.missed
         elif self._was_cut and not account.is_whole:
             self._describe_cut(session)
         elif not account.is_whole:
@@ -157,7 +159,7 @@ class Stopping:
         if not self._is_first:  # only the first rank saves and validates, as a rule
             return
         trains = self._optimizers.have_stepped
-        account.unseen = [*self._optimizers.unseen(), *self._trainers.unseen()]
+        account.unseen = [*self._optimizers.unseen(), *self._trainers.unseen(), *self._trainers.missed]
         account.unseen += code.unseen(session.workload, trains=trains)
         if history.is_rising:
             account.unseen.append("the highest peak, since memory was still rising")

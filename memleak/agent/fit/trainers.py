@@ -12,6 +12,7 @@ _VALIDATION, _SAVE = "the trainer's validation", "the trainer's save"
 class Trainers:
     def __init__(self) -> None:
         self.are_running = self.are_hurried = False
+        self.missed: list[str] = []  # by a trainer that was hurried to its end
         self._scheduled, self._seen, self._hurried_steps = list[str](), set[str](), 0
         wrapt.register_post_import_hook(self._follow_transformers, "transformers.trainer_callback")
         for package in _LIGHTNING:
@@ -28,6 +29,7 @@ class Trainers:
         self._hurried_steps += self.are_hurried
 
     def _end(self) -> None:
+        self.missed += [_VALIDATION] * (self.are_hurried and _VALIDATION in self.unseen())
         self.are_running = self.are_hurried = False
         self._scheduled, self._seen, self._hurried_steps = [], set(), 0
 
@@ -56,7 +58,11 @@ class Trainers:
                 self._after_step(
                     validates=trainer.enable_validation, saves=bool(trainer.checkpoint_callbacks)
                 )
-                trainer.should_stop |= self.are_hurried  # it validates and saves before it stops
+                if self.are_hurried:  # it saves before it stops, and validates if this epoch is due
+                    trainer.should_stop, trainer.check_val_every_n_epoch = (
+                        True,
+                        trainer.check_val_every_n_epoch and 1,
+                    )
             elif event in ("on_validation_end", "on_train_epoch_end") and self.are_running:
                 self._seen.add(_VALIDATION if event == "on_validation_end" else _SAVE)
             elif event == "on_train_end":

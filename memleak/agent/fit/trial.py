@@ -84,11 +84,11 @@ class _Observer:
         if self._stopping:
             self._stopping.after_step(session)
 
-    def _note_if_full(self) -> None:
+    def _note_if_full(self, *, is_after: bool = False) -> None:
         account, limit = self._account, self._order.peak_limit
         is_over_limit = limit is not None and self._history.highest > limit
         if account.full_at is None and (self._card.is_exceeded() or is_over_limit):
-            account.full_at, self._history.full_at = self._history.taken, self._history.steps
+            account.full_at, self._history.full_at = self._history.taken + is_after, self._history.steps
             self._card.write_account()  # a job that has more room than it was told may crash
 
     def after_stop(self, session: "Session") -> None:
@@ -97,7 +97,7 @@ class _Observer:
         account.is_whole = session.status.stop is Stop.ENDED and not account.was_interrupted
         if session.status.stop is not Stop.STEPS:
             history.add_rest(session)
-        self._note_if_full()
+        self._note_if_full(is_after=True)
         account.steps, account.step_sizes = history.taken, history.sizes
         account.all_steps = history.steps
         account.enough = history.enough()

@@ -91,7 +91,7 @@ def autocast(program: Program) -> None:
         if torch.is_autocast_enabled("cuda"):
             program.withdraw(BF16)
         elif program.framework == "torch" and any(one.dtype is torch.float32 for one in module.parameters()):
-            how = f'with torch.autocast("cuda", dtype=torch.bfloat16): {_AROUND_FORWARD}'
+            how = f'with torch.autocast("cuda", dtype=torch.bfloat16): {_AROUND_FORWARD}, in validation too'
             if program.offer(BF16, how):
                 regions.append(torch.autocast("cuda", dtype=torch.bfloat16))
                 regions[0].__enter__()

@@ -36,13 +36,11 @@ def release(program: Program) -> None:
         ]
         with_gradient = [one for one in trained if one.grad is not None]
         stepped.clear()
-        held = {
-            (frame, name): size for frame in user_frames(sys._getframe()) for name, size in _left_in(frame)
-        }
+        held = [(frame, name) for frame in user_frames(sys._getframe()) for name in _left_in(frame)]
         lines = ["optimizer.zero_grad() right after optimizer.step()"] * bool(with_gradient)
         if program.framework == "lightning":
             lines = ["self.zero_grad() in on_train_batch_end()"] * bool(with_gradient)
-        if sum(held.values()) > _LEAST_SHARE * torch.cuda.memory_allocated():
+        if held:
             lines.append(f"del {', '.join(name for _, name in held)} at the end of the loop's body")
         if lines and program.offer(RELEASE, ", and ".join(lines)):
             for parameter in with_gradient:
@@ -55,13 +53,13 @@ def release(program: Program) -> None:
     program.on_call.append(before_call)
 
 
-def _left_in(frame: FrameType) -> list[tuple[str, int]]:
-    """Return the variables that hold tensors on the card and will not be read again, with their bytes."""
+def _left_in(frame: FrameType) -> list[str]:
+    """Return the variables that hold much of the card, and will not be read again."""
     names = [name for name in _assigned_next(frame) if name not in _read_elsewhere(frame.f_code)]
     values = frame.f_locals if names else {}
     sizes = [(name, _bytes_on_card(values.get(name))) for name in names]
     _forget_copy(frame, values)
-    return [(name, size) for name, size in sizes if size]
+    return [name for name, size in sizes if size > _LEAST_SHARE * torch.cuda.memory_allocated()]
 
 
 def _bytes_on_card(value: object) -> int:
@@ -85,7 +83,16 @@ def _assigned_next(frame: FrameType) -> list[str]:
             mentioned |= {one.id for one in names if not isinstance(one.ctx, ast.Store)}
             assigned += [one.id for one in names if one.id not in mentioned]
         mentioned |= {one.id for one in names}
-    return assigned
+    return [name for name in assigned if not _is_read_after_loop(frame, name)]
+
+
+def _is_read_after_loop(frame: FrameType, name: str) -> bool:
+    places = places_of(frame)
+    outer = places[[place.is_in_loop for place in places].index(True) + 1 :]
+    later = (node for place in outer for one in place.block[place.position + 1 :] for node in ast.walk(one))
+    mentions = [node for node in later if isinstance(node, ast.Name) and node.id == name]
+    first = min(mentions, key=lambda node: (node.lineno, isinstance(node.ctx, ast.Store)), default=None)
+    return first is not None and not isinstance(first.ctx, ast.Store)
 
 
 def _flattened(statements: list[ast.stmt]) -> Iterator[ast.AST]:
@@ -108,12 +115,12 @@ def _read_elsewhere(code: CodeType) -> set[str]:
 def _drop(frame: FrameType, name: str) -> None:
     values = frame.f_locals
     values[name] = None
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     _forget_copy(frame, values)
 
 
 def _forget_copy(frame: FrameType, values: dict[str, object]) -> None:
     """Before Python 3.13 a function's `f_locals` is a copy, which would keep its variables alive."""
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and values:
+        # Until it has been written back, tracing would fill it again.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
         values.clear()
