@@ -1,8 +1,11 @@
-"""Where a running frame is in its source."""
+"""A running frame: where it is in its source, and its variables."""
 
 import ast
+import ctypes
 import functools
+import inspect
 import linecache
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -31,6 +34,19 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if is_user_file(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
+
+
+def change_locals(frame: FrameType, /, **values: object) -> None:
+    """Set any variables of a frame of this thread, and drop the copy of them that Python keeps before 3.13.
+
+    That copy would keep a step's tensors alive. Tracing fills it again, unless it has been written back.
+    """
+    variables = frame.f_locals
+    variables.update(values)
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        if sys.getrefcount(variables) <= 3:  # or the program has it, from locals()
+            variables.clear()
 
 
 @functools.cache

@@ -116,6 +116,22 @@ def test_a_leak_fails_with_its_holder_and_the_step_that_fills_the_card(fit):
     assert "needed_bytes" not in result["metrics"]
 
 
+def test_a_diagnosis_leaves_the_traced_loop_its_own_peak(tmp_path):
+    script = """
+        import torch
+
+        def main():
+            layer, window = torch.nn.Identity(), []
+            for step in range(100):
+                batch = layer(torch.empty(2**25, dtype=torch.uint8, device="cuda"))
+                window += [torch.empty(8, device="cuda")] * (step < 20)
+
+        main()
+    """
+    result = memleak("fit", "--json", "-", *CARD, write(tmp_path / "job.py", script)).result
+    assert result["metrics"]["peak_bytes"] // MIB == 64
+
+
 def test_the_needed_card_is_enough_and_little_more(fit):
     done = fit("evaluates_first", 1)
     room = done.result["metrics"]["needed_bytes"] - done.result["metrics"]["headroom_bytes"]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from memleak.agent.source import FUNCTIONS, LOOPS, places_of, tree_of, user_frames
+from memleak.agent.source import FUNCTIONS, LOOPS, change_locals, places_of, tree_of, user_frames
 from memleak.system.stacks import is_user_file
 
 # What a call leads to, by its name or by those in the user's function that it calls.
@@ -48,6 +48,7 @@ class CodeAhead:
     def resume(self, workload: object) -> None:
         if sys.gettrace() is None:  # or a diagnosis is tracing for a while
             for frame in _frames(workload):
+                change_locals(frame)  # which a diagnosis may have read
                 frame.f_trace = self._on_line
                 self._ran.add((frame.f_code.co_filename, frame.f_lineno))
             sys.settrace(self._on_call)

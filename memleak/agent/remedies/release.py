@@ -1,7 +1,6 @@
 """Drops what the last step left, as the next forward pass begins."""
 
 import ast
-import ctypes
 import dis
 import inspect
 import sys
@@ -14,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
 from memleak.agent.remedies.program import Program
-from memleak.agent.source import places_of, user_frames
+from memleak.agent.source import change_locals, places_of, user_frames
 from memleak.model.remedies import RELEASE
 
 _LEAST_SHARE = 0.001  # of the allocated bytes. A loss alone is not worth a line
@@ -46,7 +45,7 @@ def release(program: Program) -> None:
             for parameter in with_gradient:
                 parameter.grad = None
             for frame, name in held:
-                _drop(frame, name)
+                change_locals(frame, **{name: None})
 
     register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
     program.on_backward.append(count_pass)
@@ -56,9 +55,8 @@ def release(program: Program) -> None:
 def _left_in(frame: FrameType) -> list[str]:
     """Return the variables that hold much of the card, and will not be read again."""
     names = [name for name in _assigned_next(frame) if name not in _read_elsewhere(frame.f_code)]
-    values = frame.f_locals if names else {}
-    sizes = [(name, _bytes_on_card(values.get(name))) for name in names]
-    _forget_copy(frame, values)
+    sizes = [(name, _bytes_on_card(frame.f_locals.get(name))) for name in names]
+    change_locals(frame)
     return [name for name, size in sizes if size > _LEAST_SHARE * torch.cuda.memory_allocated()]
 
 
@@ -110,17 +108,3 @@ def _read_elsewhere(code: CodeType) -> set[str]:
         names |= {one.argval for one in dis.get_instructions(inner) if one.opname == "LOAD_GLOBAL"}
         names |= _read_elsewhere(inner) - {*inner.co_cellvars, *inner.co_freevars}
     return names
-
-
-def _drop(frame: FrameType, name: str) -> None:
-    values = frame.f_locals
-    values[name] = None
-    _forget_copy(frame, values)
-
-
-def _forget_copy(frame: FrameType, values: dict[str, object]) -> None:
-    """Before Python 3.13 a function's `f_locals` is a copy, which would keep its variables alive."""
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and values:
-        # Until it has been written back, tracing would fill it again.
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        values.clear()
