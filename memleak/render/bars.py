@@ -42,7 +42,8 @@ class BarChart:
 
 def bar_charts(variants: Sequence[Variant]) -> list[BarChart]:
     """Compare each metric that broke a limit, and show what checkpoints hold."""
-    broken = dict.fromkeys(f.metric for variant in variants for f in variant.result.findings if f.metric)
+    plain = (variant.result for variant in variants if not variant.result.remedies)  # those have their own
+    broken = dict.fromkeys(f.metric for result in plain for f in result.findings if f.metric)
     charts = [*(_metric_bars(variants, metric) for metric in broken), _checkpoint_bars(variants)]
     fits = [one.result for one in variants if "fit_runs" in one.result.metrics and one.result.tables]
     titles = Counter(_fit_title(result, format_bytes) for result in fits)

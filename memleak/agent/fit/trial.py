@@ -37,9 +37,11 @@ def work(plan: Plan, folder: Folder, task: Task, order: Order) -> None:
     account = Account()
     card = FollowedCard(plan, order, account)
 
-    def on_import(_: Any) -> None:
+    def on_import(torch: Any) -> None:
         from memleak.agent.remedies.applying import apply_remedies
 
+        if current_emulation():  # threads that wait for a busy core make small operators many times slower
+            torch.set_num_threads(plan.settings.threads)
         card.follow()
         observers.append(_Observer(plan, order, account, card))
         if order.remedies is not None:
