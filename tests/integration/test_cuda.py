@@ -241,7 +241,7 @@ def test_blocks_from_the_backward_thread_point_at_the_backward_call():
 
 
 def test_a_limit_names_the_lines_at_a_peak_however_late_it_comes():
-    steps, small = itertools.count(), []
+    steps, small, _older = itertools.count(), [], torch.empty(2**22, device="cuda")
 
     def step():
         if next(steps) == 50:

@@ -49,7 +49,7 @@ class _GpuPeaks:
             self._probe.bytes_at_peak()
 
     def _note(self, metric: str, margin: float) -> None:
-        peak = self._meter.read().peak
+        peak = max(0, self._meter.read().peak - self._meter.start.live)  # older tensors would hide a rise
         if peak > margin * self._records.get(metric, -1):
             self._records[metric], self.by_metric[metric] = peak, self._probe.bytes_at_peak()
 
