@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import itertools
 
 import pytest
@@ -49,7 +50,15 @@ def operands():
 
 @contextlib.contextmanager
 def room_for(nbytes, is_a_fraction=True):
+    gc.collect()
     torch.cuda.empty_cache()
+    # What earlier tests left alive may keep a segment with room in it.
+    large = (
+        one for one in torch.cuda.memory_snapshot() if one["segment_type"] == "large" and not one["stream"]
+    )
+    blocks = (block for segment in large for block in segment["blocks"])
+    gaps = [block["size"] for block in blocks if block["state"] == "inactive" and block["size"] > MIB]
+    plugs = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in gaps]
     free, total = torch.cuda.mem_get_info()
     if is_a_fraction:
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
@@ -57,7 +66,7 @@ def room_for(nbytes, is_a_fraction=True):
     try:
         yield
     finally:
-        del filler
+        del filler, plugs
         torch.cuda.set_per_process_memory_fraction(1.0)
         torch.cuda.empty_cache()
 
