@@ -26,6 +26,7 @@ def test_the_card_is_the_one_that_was_asked_for_and_no_real_library_is_loaded():
 
 
 def test_more_than_the_capacity_is_torchs_own_error(omitted):
+    torch.cuda.empty_cache()  # which earlier tests have filled
     free = torch.cuda.mem_get_info()[0]
     held = torch.empty(free - 2**30, dtype=torch.uint8, device="cuda")
     with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 4\.00 GiB"):
