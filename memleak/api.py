@@ -3,27 +3,24 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from memleak.agent.diagnosis.breakdown.block import BlockExplainer
-from memleak.agent.diagnosis.holders import find_holders
-from memleak.agent.facts import draft_for
+from memleak.agent.holding import holders_of, live_blocks
 from memleak.agent.probes import registry
 from memleak.agent.probes.base import Meter
 from memleak.agent.probes.collector import Collector
 from memleak.agent.probes.heap import native_heap_reader
-from memleak.agent.probes.tensors import existing_storages
 from memleak.agent.session import Session
 from memleak.agent.steps.stepping import run_steps
 from memleak.analysis.limits import require_measured
 from memleak.capture.records import Plan
 from memleak.emulator.choice import require_configured_gpu
-from memleak.emulator.labels import omissions_so_far, with_emulation
+from memleak.emulator.labels import omissions_so_far
 from memleak.model.breakdown import Breakdown
-from memleak.model.results import HOLDERS, Result, Table, decide
+from memleak.model.results import Result
 from memleak.settings import Settings, load_settings
 from memleak.system.errors import CheckFailed
 
@@ -85,15 +82,8 @@ def holders(device: Device | None = "auto") -> Result:
         probes = (
             [registry.probe_for(registry.resolve(choice))] if choice != "auto" else registry.probes_in_use()
         )
-        live = {probe: {block.address: block.size for block in probe.blocks()} for probe in probes}
-    probe = max(live, key=lambda one: (one.is_gpu and bool(live[one]), sum(live[one].values())))
-    if probe.device == "cpu":  # mapped, shared and borrowed memory does not come from torch's allocator
-        live[probe] |= {storage.data_ptr(): storage.nbytes() for storage in existing_storages()}
-    found = find_holders(live[probe]).holders
-    table = Table("Live bytes by holder", ["holder", "live_bytes"], [[one.path, one.bytes] for one in found])
-    draft = replace(draft_for(HOLDERS, probe), holders=found, tables=[table])
-    draft = replace(draft, metrics={"resident_bytes": sum(live[probe].values())})
-    return with_emulation(decide(draft), omissions_so_far())
+        fullest = live_blocks(probes)[0]
+    return holders_of(*fullest)
 
 
 class Usage:
@@ -175,7 +165,8 @@ def measure(device: Device | None = None, *, breakdown: bool = False) -> Iterato
 def measuring(device: str) -> Iterator[Usage]:
     resolved = registry.resolve(device)
     native_heap_reader()  # its trial allocation must not fall inside the block, should that run a check
-    with registry.cpu_probe().listening(), contextlib.closing(Collector([])) as collector:
+    cpu = registry.cpu_probe()
+    with cpu.listening(), contextlib.closing(Collector(cpu.passing_on_errors)) as collector:
         usage = Usage(resolved, is_auto=device == "auto")
         try:
             yield usage

@@ -5,7 +5,8 @@ import importlib.util
 import os
 import re
 import shlex
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -124,3 +125,28 @@ def refuse_notebook(file: str) -> None:
             f"Make a script of it with {convert}, or measure a cell with `%load_ext memleak` and `%%memleak`."
         )
         raise UsageError(f"{file} is a notebook, not a script. {cure}")
+
+
+def command_of(words: Sequence[str], folder: Path = Path()) -> list[str] | None:
+    """Return the command to execute in a folder, or None if the first word is meant as a Python script."""
+    first, file = words[0], folder / words[0]
+    if first == "-m" or first.lower().endswith((".py", ".ipynb")):
+        return None
+    if not file.is_file():
+        if os.sep not in first and shutil.which(first):
+            return list(words)
+        advice = suggest(first, (str(one.relative_to(folder)) for one in file.parent.glob("*.py")))
+        raise UsageError(f"There is no script or command {first!r}. {advice}")
+    try:
+        with file.open("rb") as stream:
+            head = stream.readline(256)
+    except OSError as error:
+        raise UsageError(f"Cannot read {first}: {error.strerror}.") from None
+    is_script = head.startswith(b"#!")
+    if not (head.startswith(b"\x7fELF") or first.endswith(".sh") or (is_script and b"python" not in head)):
+        # A console script belongs to the Python on its first line, which may not be memleak's.
+        return list(words) if is_script and file.parent.name == "bin" and os.access(file, os.X_OK) else None
+    path = first if os.sep in first else os.path.join(".", first)
+    if os.access(file, os.X_OK) or not (is_script or first.endswith(".sh")):
+        return [path, *words[1:]]
+    return [*(os.fsdecode(head[2:]).strip().split(maxsplit=1) if is_script else ["bash"]), path, *words[1:]]

@@ -24,6 +24,10 @@ class Clock:
 
     def __init__(self) -> None:
         self._start, self._compiled_before, self._compiled = own_time(), _compile_seconds(), 0.0
+        self._cpu_start = time.process_time()
+
+    def cpu_seconds(self) -> float:
+        return time.process_time() - self._cpu_start
 
     def read(self, steps_taken: int) -> float:
         if steps_taken <= _FREE_STEPS:

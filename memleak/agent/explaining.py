@@ -1,16 +1,15 @@
 """Decides whether a session's peak is explained, and which peak that is."""
 
-import traceback
 from dataclasses import replace
 
 from memleak.agent.diagnosis.breakdown.explainer import Explainer, Unexplained
-from memleak.agent.diagnosis.breakdown.remains import remains_of
+from memleak.agent.diagnosis.breakdown.remains import phase_of, remains_of
 from memleak.agent.probes import registry
 from memleak.capture.file import Capture
 from memleak.model.breakdown import CATEGORY_METRICS, Breakdown, Level, Moment
 from memleak.model.results import PEAK_METRICS, Result
 from memleak.system.native.compiler import BuildError
-from memleak.system.stacks import raise_if_from_signal_handler
+from memleak.system.stacks import Stack, raise_if_from_signal_handler, stack_of_error
 
 _NO_LINES = "This is what was left after the error. --breakdown gives the moment itself, with its lines."
 
@@ -85,20 +84,29 @@ class Explaining:
             return None
         return "setup" if "peak_bytes" not in metrics or broken == {"setup_peak_bytes"} else "peak"
 
-    def update(self, device: str, error: BaseException | None = None) -> None:
-        """Explain the peak so far, or the out-of-memory `error` that has ended the workload."""
+    def at_refusal(self, device: str, stack: Stack) -> Breakdown | None:
+        """Explain the moment at which memory has run out, if there is a journal."""
+        if not (self._explainer and self._is_whole):
+            return None
+        try:  # the journal has only the phase of the last block that was granted
+            return replace(self._explainer.explain(device, "out-of-memory"), phase=phase_of(stack))
+        except Exception as problem:
+            self._give_up(problem)
+            return None
+
+    def update(self, device: str, error: BaseException | None = None, *, has_moment: bool = False) -> None:
+        """Explain the peak so far, or the out-of-memory `error` that has ended the workload.
+
+        What the error has left is of no use to a run that `has_moment` on record.
+        """
         try:
-            if (
-                self._explainer
-                and self._is_whole
-                and (moment := "out-of-memory" if error else self._moment())
-            ):
-                self._breakdown = self._explainer.explain(device, moment)
-            elif error and self._capture.status.child is None:
-                frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-                stack = tuple((frame.f_code.co_filename, n, frame.f_code.co_name) for frame, n in frames)
-                self._breakdown = remains_of(registry.probe_for(device), stack)
+            if error and (breakdown := self.at_refusal(device, stack_of_error(error))):
+                self._breakdown = breakdown
+            elif error and self._capture.status.child is None and not has_moment:
+                self._breakdown = remains_of(registry.probe_for(device), stack_of_error(error))
                 self._note = self._note or _NO_LINES
+            elif not error and self._explainer and self._is_whole and (moment := self._moment()):
+                self._breakdown = self._explainer.explain(device, moment)
         except Exception as problem:
             self._give_up(problem)
 

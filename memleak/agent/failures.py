@@ -48,3 +48,10 @@ def _user_traceback(error: BaseException) -> str:
             break
         entry = entry.tb_next
     return "".join(traceback.format_exception(type(error), error, entry or error.__traceback__)).rstrip()
+
+
+def unhandled_error() -> BaseException | None:
+    """Return the exception that has ended the main thread. pytest and IPython leave theirs there too."""
+    error = getattr(sys, "last_value", None)
+    outermost = error.__traceback__ if isinstance(error, BaseException) else None
+    return error if outermost and outermost.tb_frame.f_back is None else None

@@ -36,6 +36,10 @@ class Repeats:
             return True
         return False
 
+    def cut(self) -> None:
+        """Have the next step take the long way. Another thread may call it."""
+        self._most = 0
+
     def end(self) -> int:
         """Allow no more, and return how many were taken."""
         count, self.count, self._most = self.count, 0, 0

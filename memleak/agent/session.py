@@ -8,6 +8,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 from memleak import workload as workload_hooks
 from memleak.agent.clock import Clock
@@ -17,6 +18,8 @@ from memleak.agent.explaining import Explaining
 from memleak.agent.facts import facts_of, room_of
 from memleak.agent.failures import failure_of
 from memleak.agent.observers import observers
+from memleak.agent.out_of_memory import refusals
+from memleak.agent.out_of_memory.recorder import Recorder
 from memleak.agent.pause import Pause
 from memleak.agent.probes import registry
 from memleak.agent.probes.allocator_settings import expandable_setting
@@ -24,6 +27,7 @@ from memleak.agent.probes.headroom import Headroom
 from memleak.agent.probes.sampler import Sampler
 from memleak.agent.repeats import Repeats
 from memleak.agent.retention import Retention
+from memleak.agent.step_kinds import Priority, StepKind, has_optimizer
 from memleak.analysis.review import CHECK_SECONDS, Instruction, Reviewer, has_time_to_diagnose
 from memleak.analysis.verdict import judge
 from memleak.capture.file import Capture
@@ -34,6 +38,7 @@ from memleak.emulator.notes import Omissions
 from memleak.model.results import PEAK_METRICS, RETAINED, UNDECIDED, Result
 
 _NO_SNAPSHOT = "No snapshot was saved: only CUDA's native allocator makes them."
+_FIRST_STEPS = 3  # the very first may come from other code, as a trial does
 _SLOW_SECONDS = 0.2  # a census or a breakdown of an ordinary model takes well under this
 
 
@@ -63,7 +68,12 @@ class Session(contextlib.ExitStack):
             cleanup.callback(self._close_peaks)
             self._diagnoser = Diagnoser(self.sampler, self.status, self.plan, self._paused)
             cleanup.callback(self._diagnoser.close)
+            self.shortages = Recorder(capture, self.sampler, self._explaining, lambda: self.workload)
+            # `fit` fills the card on purpose, and the error of a check is its caller's.
+            self._reports_shortage = bool(capture.supervisor) and not self.plan.has_reduced_card
             if self.plan.role is not Role.EVALUATION:
+                if self._reports_shortage:
+                    cleanup.enter_context(refusals.telling(self.shortages.on_refusal))
                 workload_hooks.recorders.append(self.sampler.record)
                 cleanup.callback(workload_hooks.recorders.remove, self.sampler.record)
             self.push(cleanup.pop_all())
@@ -113,15 +123,22 @@ class Session(contextlib.ExitStack):
         self._check_in(is_full=True)  # first, since it imports and compiles what later ones need
         self._sample()
 
-    def count_as(self, label: str, *, runs_model: bool, are_calls: bool) -> None:
+    def change_plan(self, **changes: Any) -> None:
+        self.plan = dataclasses.replace(self.plan, **changes)
+        self.capture.change_plan(self.plan)
+
+    def count_as(self, kind: StepKind) -> None:
         """Name what a step is. If another thing was counted before, all of that becomes set-up."""
         self._catch_up()
-        status, earlier = self.status, self.status.facts.counted
-        status.facts = dataclasses.replace(status.facts, counted=label)
-        status.progress.counts_calls = are_calls
-        if runs_model and self.plan.role is Role.HELPER:
-            self.plan = dataclasses.replace(self.plan, role=Role.TRAINER)
-            self.capture.change_plan(self.plan)
+        status, earlier, priority = self.status, self.status.facts.counted, kind.priority
+        status.facts = dataclasses.replace(status.facts, counted=kind.label)
+        status.progress.counts_calls = priority is Priority.FORWARD
+        status.progress.counts_seconds = priority is Priority.SECOND
+        status.progress.serves = priority is Priority.REQUEST or (
+            priority is not Priority.OPTIMIZER and not has_optimizer()
+        )
+        if priority >= Priority.FORWARD and self.plan.role is Role.HELPER:
+            self.change_plan(role=Role.TRAINER)
         if earlier or status.child:
             self._diagnoser.close()
             self._close_peaks()
@@ -150,6 +167,8 @@ class Session(contextlib.ExitStack):
         self._catch_up()
         sampler, progress, diagnoser = self.sampler, self.status.progress, self._diagnoser
         progress.taken += 1
+        if progress.taken <= _FIRST_STEPS:
+            self.shortages.note_step()
         if self.status.stop is None:
             sampler.step += 1
             self._sample()
@@ -181,8 +200,7 @@ class Session(contextlib.ExitStack):
         """Have the next measured step be the last, unless an earlier one already is."""
         last, settings = max(1, self.sampler.step + 1), self.plan.settings
         if settings.steps is None or last < settings.steps:
-            self.plan = dataclasses.replace(self.plan, settings=dataclasses.replace(settings, steps=last))
-            self.capture.change_plan(self.plan)
+            self.change_plan(settings=dataclasses.replace(settings, steps=last))
             self._next_check = min(self._next_check, self.status.progress.taken + last - self.sampler.step)
 
     def _allow_repeats(self) -> None:
@@ -241,7 +259,7 @@ class Session(contextlib.ExitStack):
         if self._headroom and status.progress.taken and not status.progress.has_ended:
             status.room.danger = self._headroom.danger()
             status.room.is_too_little = self._headroom.is_too_little
-        status.progress.is_sampled = is_full
+        status.progress.is_sampled, status.progress.cpu_seconds = is_full, self._clock.cpu_seconds()
         if is_full and status.stop is None:
             self._update_facts()
             if self.plan.role.runs_by_itself and status.progress.taken:  # it may be killed
@@ -296,7 +314,10 @@ class Session(contextlib.ExitStack):
         self._facts = dataclasses.replace(self._facts, notes=[*self._facts.notes, note])
 
     def _explain(self, out_of_memory: BaseException | None = None) -> None:
-        self._explaining.update(self._facts.device or "cpu", out_of_memory)
+        device, has_moment = self._facts.device or "cpu", self.shortages.has_this_moment
+        self._explaining.update(device, out_of_memory, has_moment=has_moment)
+        if out_of_memory and self._reports_shortage and not has_moment:
+            self.shortages.after_error(out_of_memory, device)
         self._show_facts()
 
     def _show_facts(self) -> None:

@@ -1,19 +1,21 @@
 """A running frame: where it is in its source, and its variables."""
 
 import ast
+import builtins
 import ctypes
 import functools
 import inspect
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from memleak.system.stacks import is_user_file
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_ONLY_ON_ERRORS = (ast.ExceptHandler, ast.Raise, ast.Assert)
 
 
 class Place(NamedTuple):
@@ -60,11 +62,40 @@ def tree_of(file: str) -> ast.Module:
 
 def places_of(frame: FrameType) -> list[Place]:
     """Return the statement that a frame runs, and then those around it, within its function."""
-    places, node = list[Place](), tree_of(frame.f_code.co_filename)
-    while place := _place_in(node, frame.f_lineno or 0):
+    return _places_at(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+def _places_at(file: str, line: int) -> list[Place]:
+    places, node = list[Place](), tree_of(file)
+    while place := _place_in(node, line):
         places = [place, *([] if isinstance(node, FUNCTIONS) else places)]
         node = place.block[place.position]  # type: ignore[assignment]
     return places
+
+
+def lines_of_loop(file: str, line: int) -> range | None:
+    """Return those of the innermost loop around a line, within its function."""
+    loops = (place.parent for place in _places_at(file, line) if place.is_in_loop)
+    return next((range(one.lineno, one.end_lineno + 1) for one in loops), None)  # type: ignore[attr-defined]
+
+
+def is_endless(loop: ast.AST) -> bool:
+    if not (isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)):
+        return False
+    return not any(isinstance(node, ast.Break | ast.Return) for node in nodes_that_run(loop.body))
+
+
+def nodes_that_run(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield what runs with these nodes, while all goes well."""
+    for node in nodes:
+        if not isinstance(node, (*_ONLY_ON_ERRORS, *FUNCTIONS, ast.Lambda, ast.ClassDef)):
+            yield node
+            yield from nodes_that_run(ast.iter_child_nodes(node))
+
+
+def is_call_of_own(node: ast.AST) -> TypeGuard[ast.Call]:
+    """Say whether it calls anything but a built-in, such as `print`."""
+    return isinstance(node, ast.Call) and not hasattr(builtins, getattr(node.func, "id", ""))
 
 
 def _place_in(parent: ast.AST, line: int) -> Place | None:

@@ -155,8 +155,7 @@ class Case:
 
     @property
     def _has_run_out(self) -> bool:
-        failure = self.status.failure
-        return self.status.stop in (Stop.DANGER, Stop.GROWTH) or bool(failure and failure.is_out_of_memory)
+        return self.status.stop in (Stop.DANGER, Stop.GROWTH) or self.recording.has_run_out
 
     @property
     def may_be_cached_by_shape(self) -> bool:

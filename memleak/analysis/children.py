@@ -12,16 +12,22 @@ from memleak.capture.records import Child, Role
 from memleak.model.results import Finding, Result
 
 
-def with_children(draft: Result, doubts: list[str], recordings: Sequence[Recording]) -> Examined:
-    """Return the parent's draft and doubts, with one finding for each fault that siblings share."""
+def with_children(
+    draft: Result, doubts: list[str], recordings: Sequence[Recording], *, is_waiting: bool = False
+) -> Examined:
+    """Return the parent's draft and doubts, with one finding for each fault that siblings share.
+
+    A parent that `is_waiting` has only seconds for steps, which were its set-up if its children do the work.
+    """
     children = {one: one.status.child for one in recordings if one.status.child and one.steps}
     drafts = {one: examine(one) for one in children}
     trainers = [one for one in children if one.plan.role is Role.TRAINER]
-    if trainers and not draft.steps:  # the parent only starts them, as a server or mp.spawn does
+    if trainers and (is_waiting or not draft.steps):  # it only starts them, as a server or mp.spawn does
         leader = max(trainers, key=lambda one: one.steps)
         lead, doubts = drafts[leader]
         notes = [*lead.notes, f"The steps and the metrics are those of {children[leader].name}."]
-        draft = replace(lead, findings=draft.findings, notes=notes)
+        own = [one for one in draft.findings if not (is_waiting and one.kind == "growth")]
+        draft = replace(lead, findings=own, notes=notes)
         rest = (one for one in trainers if one is not leader and one.steps >= MIN_STEPS)
         doubts = doubts + [f"In {children[one].name}: {doubt}" for one in rest for doubt in drafts[one][1]]
 

@@ -55,8 +55,7 @@ def examine(recording: Recording) -> Examined:
     notes += [*_gpu_notes(recording), *notes_on_what_stays(recording, findings, suspected)]
 
     is_cut_short = status.stop is Stop.TIME
-    is_slow = settings.steps is None and (is_cut_short or status.progress.seconds > _SLOW_SECONDS)
-    least = LEAST_STEPS if is_slow else MIN_STEPS
+    least = LEAST_STEPS if settings.steps is None and _has_slow_steps(recording) else MIN_STEPS
     unsure = [case.suspect for case in cases.standing if not case.suspect.is_growing]
     if not findings and steps < least and steps == (settings.steps or steps):
         had = f"{steps}" if steps or not status.progress.taken else "only warm-up steps"
@@ -85,6 +84,14 @@ def examine(recording: Recording) -> Examined:
     return replace(draft, findings=findings, notes=notes + status.facts.notes + cases.folds), list(
         dict.fromkeys(doubts)
     )
+
+
+def _has_slow_steps(recording: Recording) -> bool:
+    """A server may have waited for most of its time, which says nothing of its health."""
+    progress = recording.status.progress
+    if progress.serves:
+        return progress.cpu_seconds > _SLOW_SECONDS and not progress.counts_seconds
+    return recording.status.stop is Stop.TIME or progress.seconds > _SLOW_SECONDS
 
 
 def _rounded_up(bound: float) -> float:
@@ -165,7 +172,7 @@ def _retry_findings(recording: Recording, known: Sequence[Finding]) -> Iterator[
 
 def _gpu_notes(recording: Recording) -> Iterator[str]:
     for series in recording.series_of(kinds.OOMS):
-        if total := series.values[-1] - series.values[0]:
+        if (total := series.values[-1] - series.values[0]) and not recording.has_run_out:
             yield f"The allocator on {series.device} ran out of memory {total:,} times."
     for series in recording.series_of(kinds.WHOLE_GPU):
         trend = assess(series.steps, series.values, Run.HAS_ENDED, kinds.DRIVER.limit)

@@ -38,7 +38,7 @@ def final_cases(recording: Recording) -> Cases:
     if status.stop is Stop.SETTLED:  # the steps after that review belong to the diagnosis
         run, last = Run.GOES_ON, status.progress.reviewed_at
     elif last < LEAST_STEPS:
-        if not (status.stop is Stop.DANGER or (status.failure and status.failure.is_out_of_memory)):
+        if not (status.stop is Stop.DANGER or recording.has_run_out):
             return sort_out(recording, Found(), 1)
         first = -recording.plan.settings.warmup  # so little was measured that the warm-up has to count
     return sort_out(recording, find_growth(recording, run, first, last), 1)

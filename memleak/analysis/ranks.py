@@ -1,5 +1,6 @@
 """Brings the results of a job's ranks together, and names the rank that failed first or that differs."""
 
+import itertools
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,7 @@ class Outcome:
     failed_at: float | None = None
     was_waiting: bool = False  # for other ranks, so one of those is more likely to blame
     blind_spots: list[str] = field(default_factory=list)  # what it could not measure, however long it ran
+    job: int = 0  # equal for the ranks of one, where a command runs several
 
 
 def outcome_of(recording: Recording, children: Sequence[Recording], ending: Ending) -> Outcome:
@@ -33,16 +35,21 @@ def outcome_of(recording: Recording, children: Sequence[Recording], ending: Endi
     if failure := recording.status.failure:
         return Outcome(result, ending, failure.time, failure.is_in_collective)
     is_ended_by_launcher = ending.exit_code == -signal.SIGTERM
-    if result.reason is None or header.is_finished or is_ended_by_launcher:
+    if result.reason is None or header.is_finished or is_ended_by_launcher or ending.cause is Cause.OPERATOR:
         return Outcome(result, ending, blind_spots=recording.status.doubts)
     is_in_collective = any(waits_for_other_ranks(file) for file, _, _ in ending.stack[:1])
     is_waiting = ending.cause is Cause.TIMEOUT and (is_in_collective or header.question != header.answer)
-    failed_at = ending.time if ending.cause in (Cause.ITSELF, Cause.TIMEOUT) else None
+    failed_at = ending.time if ending.cause in (Cause.ITSELF, Cause.TIMEOUT, Cause.UNKNOWN) else None
     return Outcome(result, ending, failed_at, is_waiting)
 
 
 def merge(outcomes: Sequence[Outcome], plan: Plan) -> list[Result]:
-    """Return the results of a job, which has one outcome for each rank."""
+    """Return a result for each outcome, in their order."""
+    jobs = itertools.groupby(outcomes, key=lambda one: one.job)
+    return [result for _, ranks in jobs for result in _merge_ranks(list(ranks), plan)]
+
+
+def _merge_ranks(outcomes: Sequence[Outcome], plan: Plan) -> list[Result]:
     first = outcomes[0].result
     if first.verdict == "skipped" or first.bad_input:
         return [replace(first, rank=None)]

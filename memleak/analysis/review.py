@@ -169,7 +169,9 @@ class Reviewer:
         if is_tensor:
             is_early_wanted = status.progress.may_end or self._may_die or self._reviewed_at >= MIN_STEPS
         else:
-            is_early_wanted = status.progress.may_end and self._reviewed_at >= _HEAP_WARM_UP
+            # Seconds are often those of a set-up, which tracing would slow.
+            least = 2 * MIN_STEPS if status.progress.counts_seconds else _HEAP_WARM_UP
+            is_early_wanted = status.progress.may_end and self._reviewed_at >= least
         # Tensors that grow anew, long after others were diagnosed, are as good as never diagnosed.
         is_another = is_tensor and suspect.is_growing and since >= 4 * last
         if is_early_wanted and (is_another or not last):
@@ -237,11 +239,15 @@ class Reviewer:
 
     def is_sure_of_a_leak(self, recording: Recording) -> bool:
         """Say whether diagnosed growth has outlasted any cache, or will use up the memory before it could."""
+        may_be_loading = recording.status.progress.counts_seconds
         return not (recording.status.diagnoses.is_busy or recording.status.stop) and any(
             case.suspect.key in recording.status.diagnoses.evidence
             and case.suspect.key in self._growing_since
             and not case.is_scoped
-            and (self._has_lasted(case.suspect) or case.runs_out_within(4 * case.suspect.patience))
+            and (
+                self._has_lasted(case.suspect)
+                or (not may_be_loading and case.runs_out_within(4 * case.suspect.patience))
+            )
             for case in sort_out(recording, self._found).standing
             if case.suspect.is_growing
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from memleak.analysis.children import with_children
 from memleak.analysis.evaluation import with_evaluation
 from memleak.analysis.measurement import examine
+from memleak.analysis.out_of_memory import mark_fatal, with_shortages
 from memleak.analysis.piles import judge_piles
 from memleak.capture.file import BROKEN_OFF, UNSET, Recording
 from memleak.capture.records import Cause, Ending, Failure, Plan, Role, Stop
@@ -20,6 +21,7 @@ _EVENTS = {
     Cause.SUPERVISOR: "was stopped",
     Cause.MEMORY: "was stopped because it had nearly used up the machine's memory",
     Cause.LOST: "lost its supervisor, which was killed",
+    Cause.UNKNOWN: "went without Python's usual exit, so it was killed or called os._exit()",
 }
 
 
@@ -28,15 +30,15 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     plan, status, failure = recording.plan, recording.status, recording.status.failure
     if status.is_refused:
         return replace(status.facts, rank=plan.rank)
-    draft, doubts = with_children(
-        *examine(recording), [one for one in children if one.plan.role is not Role.EVALUATION]
-    )
+    processes = [one for one in children if one.plan.role is not Role.EVALUATION]
+    mark_fatal(recording, processes, ending)
+    draft, doubts = with_children(*examine(recording), processes, is_waiting=status.progress.counts_seconds)
     # While the job runs, training may yet go on and free what an evaluation has collected.
     if recording.header.is_finished or (ending and ending.cause is not Cause.NOTHING):
         for evaluation in (one for one in children if one.plan.role is Role.EVALUATION and one.steps):
             draft = with_evaluation(draft, evaluation)
     findings, notes = judge_piles(recording, draft.findings)
-    draft = replace(draft, findings=draft.findings + findings)
+    draft = with_shortages(replace(draft, findings=draft.findings + findings), recording, processes)
     if plan.role.runs_by_itself and not draft.counted:
         advice = "Name a function with --step-on, or call memleak.step() in the loop."
         missing = f"{plan.step_on} was never called, so no step was seen."
@@ -51,6 +53,14 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
 
     subject = plan.subject if plan.rank is None else f"Rank {plan.rank}"
     event = failure.description if failure else ending and describe_ending(ending, plan)
+    workers = [one for one in processes if one.plan.role is Role.TRAINER] or [recording]
+    if (
+        not failure
+        and ending
+        and _is_terminated(ending)
+        and all(one.status.progress.serves for one in workers)
+    ):
+        event = None  # that is how a server ends
     is_late = status.stop not in (None, Stop.FAILED)
     if event and is_late:
         notes.append(f"{subject} {event} after the verdict was reached, so the diagnosis may be incomplete.")
@@ -60,6 +70,10 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     if draft.findings:
         return decide(replace(draft, notes=draft.notes + doubts))
     return decide(draft, doubt=" ".join(doubts))
+
+
+def _is_terminated(ending: Ending) -> bool:
+    return ending.cause is Cause.ITSELF and ending.exit_code in (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 def unjudged(plan: Plan, recording: Recording | None, fault: str | None) -> Result:
@@ -86,7 +100,7 @@ def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending
     """Findings are the verdict where the workload was killed or ran out of memory. Else its fault is."""
     if failure := recording.status.failure:
         draft = replace(draft, traceback=failure.traceback)
-        if not failure.is_out_of_memory:
+        if not (failure.is_out_of_memory or draft.has_run_out):
             notes = [*draft.notes, *(f"Until then: {finding.message}" for finding in draft.findings)]
             draft = replace(draft, findings=[], notes=notes + _advice(failure, recording))
         return decide(draft, error=reason)
@@ -94,8 +108,8 @@ def _broken_off(draft: Result, reason: str, recording: Recording, ending: Ending
     lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in reversed(ending.stack)]
     traceback = "\n".join(["Traceback (most recent call last):", *lines]) if lines else None
     draft = replace(draft, traceback=traceback, values=None if draft.emulated else draft.values)
-    was_killed = ending.exit_code < 0 or ending.cause in (Cause.MEMORY, Cause.LOST)
-    return decide(draft, error=reason, findings_stand=was_killed)
+    was_killed = ending.exit_code < 0 or ending.cause in (Cause.MEMORY, Cause.LOST, Cause.UNKNOWN)
+    return decide(draft, error=reason, findings_stand=was_killed or draft.has_run_out)
 
 
 def _advice(failure: Failure, recording: Recording) -> list[str]:
@@ -116,6 +130,8 @@ def _when(recording: Recording) -> str:
     step = recording.header.step
     if step == UNSET and not recording.plan.role.runs_by_itself:
         return "while it was imported"
+    if recording.status.progress.counts_seconds:
+        return f"after {recording.status.progress.seconds:,.0f} s, before any other kind of step"
     return "during set-up or warm-up" if step < 0 else f"in step {step + 1}"
 
 
@@ -124,6 +140,8 @@ def describe_ending(ending: Ending, plan: Plan) -> str | None:
     code = ending.exit_code
     if ending.cause is not Cause.ITSELF:
         return _EVENTS.get(ending.cause, "").format(timeout=plan.settings.timeout) or None
+    if code >= 0 and plan.is_command:
+        return f"ended with exit code {code}" if code else None
     if code >= 0:
         return f"ended its process with exit code {code}" if code or not plan.role.runs_by_itself else None
     name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"

@@ -11,6 +11,7 @@ import resource
 import signal
 import struct
 import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from enum import Enum
@@ -22,6 +23,7 @@ from memleak.capture.kinds import SeriesKind, kind_of
 from memleak.capture.migration import from_schema_1
 from memleak.capture.records import Plan, Status
 from memleak.model.breakdown import HOST_PEAK
+from memleak.model.history import MARKS, MarkKind
 from memleak.model.results import PEAK_METRICS, Series
 from memleak.system.errors import UsageError
 from memleak.system.files import replacing
@@ -35,6 +37,7 @@ _MOST_BYTES = 32 << 20  # enough for 64 GPUs; the file has only what is used
 _ANSWER_START, _ANSWER_END = 16, 4096  # in words
 BROKEN_OFF = 2  # as `is_paused`: a fault has ended the measuring, and the process runs on
 _PATIENCE_SECONDS = 30  # of a script, whose work matters more than its measurement
+_ATTACHED_PATIENCE_SECONDS = 5
 
 
 class Unanswered(ConnectionError):
@@ -59,9 +62,18 @@ class Header(NamedTuple):
     question: int  # differs from `answer` while the process waits for its supervisor
     answer: int
     document: int  # the offset of the current `Document`
+    evaluations: int  # how many of each of MARKS there have been
+    saves: int
+    epochs: int
+
+    @property
+    def marks(self) -> dict[MarkKind, int]:
+        return dict(zip(MARKS, self[_MARKS:], strict=True))
 
 
-_PID, _SUPERVISOR, _STEP, _BEAT, _IS_PAUSED, _IS_FINISHED, _QUESTION, _ANSWER, _DOCUMENT = range(2, 11)
+_PID, _SUPERVISOR, _STEP, _BEAT, _IS_PAUSED, _IS_FINISHED, _QUESTION, _ANSWER, _DOCUMENT, _MARKS = range(
+    2, 12
+)
 
 
 @dataclass
@@ -82,6 +94,11 @@ class Recording:
         self.plan, self.status = document.plan, document.status
         self.header = Header(*cells[: len(Header._fields)])
         self.steps = max(0, self.header.step)
+        self.has_run_out = bool(self.status.failure and self.status.failure.is_out_of_memory)
+
+    def starts_of(self, kind: SeriesKind) -> dict[str, int]:
+        """Return the offsets of a kind's columns by device, for `read_latest`."""
+        return {device: start for name, device, start in self._document.columns if name == kind.name}
 
     @functools.cached_property
     def series(self) -> list[Series]:
@@ -118,6 +135,7 @@ class Capture:
         self._document = Document(plan, status)
         self._columns: dict[tuple[str, str], Column] = {}
         self._slots, self._end = [(0, 0), (0, 0)], 0
+        self._publishing = threading.RLock()  # any thread can run out of memory
         if path is None:
             self._map(mmap.mmap(-1, _MOST_BYTES, flags=mmap.MAP_PRIVATE))
             return
@@ -167,6 +185,13 @@ class Capture:
     def beat(self, step: int) -> None:
         self._cells[_STEP], self._cells[_BEAT] = step, time.monotonic_ns()
 
+    @property
+    def step(self) -> int:
+        return self._cells[_STEP]
+
+    def mark(self, kind: MarkKind) -> None:
+        self._cells[_MARKS + MARKS.index(kind)] += 1
+
     def pause(self, is_paused: bool) -> None:
         if self._cells[_IS_PAUSED] != BROKEN_OFF:
             self._cells[_IS_PAUSED], self._cells[_BEAT] = is_paused, time.monotonic_ns()
@@ -179,7 +204,9 @@ class Capture:
 
     def publish(self) -> None:
         """Write the document. Two slots take turns, so a kill at any moment leaves one that is whole."""
-        if self.path:
+        if not self.path:
+            return
+        with self._publishing:
             data = _encode(self._document)
             if len(data) > 8 * self._slots[1][1]:
                 self._slots[1] = (self._allocate(len(data) // 4), len(data) // 4)
@@ -207,9 +234,10 @@ class Capture:
         """Publish, and wait for the supervisor's answer as JSON. Raise `Unanswered` if none comes."""
         self.publish()
         cells, rounds = self._cells, 0
+        patience = _ATTACHED_PATIENCE_SECONDS if self.plan.is_attached else _PATIENCE_SECONDS
         cells[_QUESTION] += 1
         while cells[_ANSWER] != cells[_QUESTION]:
-            is_late = self.plan.role.runs_by_itself and rounds > 1000 * _PATIENCE_SECONDS
+            is_late = self.plan.role.runs_by_itself and rounds > 1000 * patience
             if is_late or (rounds % 100 == 0 and not self._ring()):
                 raise Unanswered(is_supervised=is_late)
             time.sleep(0.001)
@@ -256,6 +284,13 @@ def _decode(cells: memoryview) -> Any:
 def read_header(path: Path) -> Header:
     with path.open("rb", buffering=0) as file:
         return Header(*memoryview(file.read(8 * len(Header._fields))).cast("q"))
+
+
+def read_latest(path: Path, start: int) -> int | None:
+    """Return the last value of the column at an offset, without reading the rest."""
+    with path.open("rb", buffering=0) as file:
+        (count,) = struct.unpack("q", os.pread(file.fileno(), 8, 8 * start))
+        return struct.unpack("q", os.pread(file.fileno(), 8, 8 * (start + 2 * count)))[0] if count else None
 
 
 def read_capture(path: Path) -> Recording:

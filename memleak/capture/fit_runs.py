@@ -1,6 +1,7 @@
 """What a run of `fit` is told, and what each of its ranks tells in return. Neither outlives the command."""
 
 import enum
+import os
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,11 +72,13 @@ class Account:
         return max(0 if self.enough is Length.SHORT else self.enough, min(self.all_steps, _SETTLING_STEPS))
 
     def write(self, folder: Path, rank: int) -> None:
-        with replacing(folder / f"{rank}.account", is_durable=False) as temporary:
+        with replacing(folder / f"{rank}-{os.getpid()}.account", is_durable=False) as temporary:
             temporary.write_bytes(pickle.dumps(self))
 
 
 def read_accounts(folder: Path) -> list[Account]:
-    """Return those that there are, in the order of their ranks."""
-    paths = sorted(folder.glob("*.account"), key=lambda path: int(path.stem))
-    return [pickle.loads(path.read_bytes()) for path in paths]
+    """Return them in the order of their ranks, without those of a command's launchers."""
+    paths = sorted(folder.glob("*.account"), key=lambda path: [*map(int, path.stem.split("-"))])
+    accounts: list[Account] = [pickle.loads(path.read_bytes()) for path in paths]
+    accounts.sort(key=lambda one: not one.all_steps)
+    return [one for one in accounts if one.all_steps or one.room] or accounts

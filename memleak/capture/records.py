@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from memleak.capture.kinds import EXPANDABLE
+from memleak.model.breakdown import Breakdown
 from memleak.model.results import UNDECIDED, Holder, Resource, Result
 from memleak.model.site import Site
 from memleak.settings import Settings
+
+_GIVING_UP_SECONDS = 10
 
 
 class Role(enum.Enum):
@@ -45,6 +48,10 @@ class Plan:
     environment: dict[str, str] = field(default_factory=dict)
     emulated_card: str | None = None
     has_reduced_card: bool = False  # it is a run of `fit`, which speaks of the card itself, and lets it fill
+    command: str | None = None  # what to type after `memleak fit`, to run the same job on the same card
+    is_command: bool = False  # it is no Python, and only starts the programs that are measured
+    is_attached: bool = False  # memleak came when it was running, and leaves it running
+    counts_requests: bool = False  # and seconds, where nothing else can be counted
 
     @property
     def draft(self) -> Result:
@@ -177,6 +184,40 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Shortage:
+    """A moment at which a device's memory ran out, or the host's was about to."""
+
+    device: str  # or "host"
+    step: tuple[int, int]  # the generation, and the last step that was measured
+    request: int | None
+    site: Site | None
+    capacity: int  # the most that the process could have had
+    free: int = 0
+    unused: int = 0  # what the allocator held of that, between its blocks
+    rise: int = 0  # over the last step's end, with the request. It is 0 outside the code of a step
+    usual_rise: int = 0  # the most of any earlier step, or 0 if there were too few
+    others: list[Holder] = field(default_factory=list)  # the processes that share the device
+    holders: list[Holder] = field(default_factory=list)
+    breakdown: Breakdown | None = None
+    handled: int = 0  # bytes that the traceback of an earlier exception held
+
+    def is_last_event(self, progress: "Progress", step: int) -> bool:
+        """Say whether no step has come since. A few seconds may, while the program gives up."""
+        generation, then = self.step
+        if progress.counts_seconds:
+            return step - (then if generation == progress.generation else 0) <= _GIVING_UP_SECONDS
+        return self.step == (progress.generation, step)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Who a process is that a command or a script has started."""
+
+    started: int  # monotonic nanoseconds
+    parent: str | None  # the name of the folder of the measured process that started it
+
+
+@dataclass(frozen=True)
 class Child:
     """Who a child process is."""
 
@@ -193,11 +234,15 @@ class Progress:
     generation: int = 0  # how often its count of steps has started again
     taken: int = 0  # steps, with warm-up and those of the diagnosis
     seconds: float = 0  # less those of the first compilations
+    cpu_seconds: float = 0
     reviewed_at: int = 0
     is_sampled: bool = True  # every counter was just read, as a review needs
     may_end: bool = False  # by itself, and take its local names with it
     has_ended: bool = False  # it takes no more steps
     counts_calls: bool = False  # its steps are forward calls, which a library may make in a loop of its own
+    serves: bool = False  # it has no optimizer, so it may well have no end
+    counts_seconds: bool = False
+    runs_on: bool = False  # after its measuring has ended, until it is stopped
 
 
 @dataclass
@@ -240,12 +285,14 @@ class Status:
     doubts: list[str] = field(default_factory=list)  # what it could not measure
     is_refused: bool = False  # it never started, and `facts` is its result
     child: Child | None = None
+    program: Program | None = None
     progress: Progress = field(default_factory=Progress)
     room: Room = field(default_factory=Room)
     diagnoses: Diagnoses = field(default_factory=Diagnoses)
     remains: Remains = field(default_factory=Remains)
     stop: Stop | None = None
     failure: Failure | None = None
+    shortage: Shortage | None = None  # the latest
     fault: str | None = None  # of memleak's own, which ended the measuring
     expandable_setting: str | None = EXPANDABLE  # what switches expandable segments on, unless they are
 
@@ -261,6 +308,10 @@ class Cause(enum.Enum):
     SUPERVISOR = "supervisor"  # the job was over, or another rank had failed
     MEMORY = "memory"
     LOST = "lost"  # memleak's own processes were killed
+    OPERATOR = (
+        "operator"  # memleak stopped it as an operator would, since it had been measured for long enough
+    )
+    UNKNOWN = "unknown"  # it is another's child, and went without Python's usual exit
 
 
 @dataclass(frozen=True)
@@ -273,3 +324,6 @@ class Ending:
     stack: list[tuple[str, int, str]] = field(default_factory=list)  # innermost first
     output: str = ""
     fault: str | None = None  # of the supervisor's, which ended the measuring
+    has_job_failed: bool = False  # the command that started it has
+    has_kernel_killed: bool | None = None  # some process for want of memory, while the job ran
+    unarmed: str | None = None  # why a process of the command was not measured, though it had torch

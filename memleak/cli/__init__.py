@@ -16,8 +16,8 @@ from memleak.system.garbage import collector_paused
 from memleak.system.text import printable
 
 COMMANDS = (
-    "list", "run", "watch", "gate", "diff", "fit", "emulate", "weights", "inspect", "compact", "report",
-    "doctor",
+    "list", "run", "watch", "attach", "holders", "gate", "diff", "fit", "emulate", "weights", "inspect",
+    "compact", "report", "doctor",
 )  # fmt: skip
 
 

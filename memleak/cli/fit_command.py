@@ -51,9 +51,9 @@ def command(
 ) -> None:
     """Say whether a job fits a card, and if not, what would make it fit.
 
-    TARGET is a script, or a workload such as train.py:train. With --vary, it finds the largest batch size, or
-    any other integer, that fits. A script gets the value in place of {NAME} in its ARGS, and a workload as
-    the argument NAME. Options go before TARGET.
+    TARGET is a script, a command, or a workload such as train.py:train. With --vary, it finds the largest
+    batch size, or any other integer, that fits. A script or command gets the value in place of {NAME} in its
+    ARGS, and a workload as the argument NAME. Options go before TARGET.
     """
     from memleak.analysis.limits import refuse_typos
     from memleak.cli.supervising import protecting_files, supervising_workloads

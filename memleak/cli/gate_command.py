@@ -97,7 +97,11 @@ def command(
             results = [one for each in found for one in gating.compare(supervisor, each, comparison, flags)]
     keys = [one.key for one in found if not isinstance(one, Result)]
     is_known = len(keys) == len(found)  # a file that could not be imported may still have its workloads
-    missing = missing_entries(known, keys, others if named else None, results) if is_known else []
+    missing = (
+        missing_entries(known, keys + [one.name for one in results], others if named else None, results)
+        if is_known
+        else []
+    )
     lost = dict.fromkeys(key for key, _ in missing)
     if update:
         if entries or (prune and missing):

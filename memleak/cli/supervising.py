@@ -36,6 +36,11 @@ def warn_of_leak(result: Result, seconds_per_step: float) -> None:
         print(printable(" ".join(words)), "The job goes on.", file=sys.stderr)
 
 
+def announce_stop() -> None:
+    with contextlib.suppress(OSError):
+        print("memleak: The measurement is complete. Stopping the job as Ctrl-C would.", file=sys.stderr)
+
+
 def protecting_files(settings: Settings, *, always: bool = False) -> AbstractContextManager[UndoLog | None]:
     """Return the undo log that an emulated command needs, or one that cuts its programs short `always`."""
     if settings.write_files or not (always or current_emulation()):

@@ -60,6 +60,12 @@ class Emulation:
     def card(self) -> Card:
         return parse_card(self.gpu)
 
+    @property
+    def options(self) -> list[str]:
+        """Those that ask for these cards."""
+        options = ["--gpu", self.gpu, *(["--gpus", str(self.gpus)] if self.gpus else [])]
+        return options + (["--world-size", str(self.world.size)] if self.world else [])
+
 
 def current_emulation() -> Emulation | None:
     """Return the emulation that this process runs in."""

@@ -102,7 +102,8 @@ class Fitter:
         works: list[Work[Any]] = [size_up(found, values)]
         is_wanted = not shown.fits if self.remedies is None else self.remedies
         if is_wanted and run.card and shown.account.room and not shown.is_final:
-            works.append(try_remedies(shown, values, has_ranks=bool(runner.program.plan.settings.ranks)))
+            plan = runner.program.plan
+            works.append(try_remedies(shown, values, has_ranks=bool(plan.settings.ranks) or plan.is_command))
         _, *remedies = yield from together(works)
         return result_of(name, span, found, *remedies)
 

@@ -15,7 +15,7 @@ def shared_imports(target: Target) -> list[str]:
     statements = [] if target.is_script else ["import torch"]
     file = Path(target.text if target.is_script else target.text.rpartition(":")[0] or target.text)
     try:
-        body = [] if target.is_module else ast.parse(file.read_bytes()).body
+        body = [] if target.is_module or target.command else ast.parse(file.read_bytes()).body
     except (OSError, SyntaxError, ValueError):  # the first run says what is wrong
         return statements
     folders = [Path(os.path.realpath(file)).parent, Path.cwd()]

@@ -61,7 +61,7 @@ class Runner:
 
     def _at_once(self, runs: list[Run]) -> int:
         """Each run must start from the same files, and have a real card to itself."""
-        if not runs[0].card or self.program.plan.settings.ranks:
+        if not runs[0].card or self.program.plan.settings.ranks or self.program.plan.is_command:
             return 1
         longest = self._changes_files.get(Length.LONG, True)
         harmless = [
@@ -113,7 +113,7 @@ class Runner:
         return " ".join(filter(None, ["the requests of" * bool(run.replayed), *words]))
 
     def _plan(self, run: Run) -> Plan:
-        plan = self.program.plan
+        plan = replace(self.program.plan, is_command=self.program.plan.is_command and not run.replayed)
         steps = plan.settings.steps if run.length is Length.SHORT else _ENDLESS
         return replace(plan, settings=replace(plan.settings, steps=steps, breakdown=run.is_explained))
 
@@ -136,8 +136,7 @@ class Runner:
         )
         environment = without_headroom(run.card, bounds.headroom) if run.card else {}
         environment |= World(run.cards).environment(1) if run.cards > 1 else {}
-        task = self.program.task(self._choices(run), folder)
-        return Task("memleak.agent.fit.trial:work", (task, order), environment)
+        return replace(self.program.task(self._choices(run), order), environment=environment)
 
     def _judge(self, run: Run, plan: Plan, outcomes: list[Outcome], folder: Path) -> Trial:
         accounts, results = read_accounts(folder), merge(outcomes, plan)
@@ -150,6 +149,8 @@ class Runner:
         if run.replayed:
             return Trial(run, End.FITS, results[0], accounts[0] if accounts else Account())
         trial = judge_trial(run, outcomes, results, accounts, self.bounds.limits)
+        if plan.is_command and trial.account.covers and not trial.account.is_whole:
+            trial.account.covers += ". What the command would start after that program was not run"
         return replace(trial, headroom=self.bounds.headroom)
 
 

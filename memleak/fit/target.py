@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from memleak.capture.fit_runs import Order
 from memleak.capture.records import Plan, Role
 from memleak.fit.knobs import Choices, Knobs
 from memleak.model.results import Result
@@ -15,11 +16,12 @@ from memleak.supervisor.suite import Workload, find_workloads
 from memleak.supervisor.supervisor import Supervisor
 from memleak.system.errors import UsageError
 from memleak.system.tasks import Task
-from memleak.targets import Job, refuse_notebook
+from memleak.targets import Job, command_of, refuse_notebook
 
 # The first step makes the optimizer's state, the second is the first with it, and the allocator may need
 # two more to settle where its blocks lie.
 WARMUP, STEPS = 1, 3
+_TRIAL = "memleak.agent.fit.trial:work"
 _MARK = re.compile(rb"(?m)^\s*@(\w+\.)*scenario\b")
 
 
@@ -34,8 +36,15 @@ class Target:
     step_on: str | None
 
     @property
+    def command(self) -> list[str] | None:
+        """What to execute, if it is no Python file or module."""
+        if self.is_module or not (self.arguments or Path(self.text).is_file()):
+            return None
+        return command_of([self.text, *self.arguments])
+
+    @property
     def is_script(self) -> bool:
-        """Importing a file to look for marks would run it, so its text decides."""
+        """A command is one too. Importing a file to look for marks would run it, so its text decides."""
         file = Path(self.text)
         return (
             self.is_module or bool(self.arguments) or (file.is_file() and not _MARK.search(file.read_bytes()))
@@ -63,17 +72,21 @@ class Program:
     plan: Plan
     workload: Workload | None  # None for a script
 
-    def task(self, choices: Choices, scratch: Path) -> Task:
+    def task(self, choices: Choices, order: Order) -> Task:
+        arguments, scratch = self.target.command or list(self.target.arguments), order.folder
+        for name, value in choices:
+            arguments = [one.replace(f"{{{name}}}", str(value)) for one in arguments]
+        if self.plan.is_command:
+            preparation = Task("memleak.agent.fit.trial:prepare", (order,))
+            return Task("memleak.agent.steps.command_job:run_command", (arguments, preparation))
         if (workload := self.workload) is None:
-            arguments = list(self.target.arguments)
-            for name, value in choices:
-                arguments = [one.replace(f"{{{name}}}", str(value)) for one in arguments]
-            return Task("memleak.agent.steps.script_job:run_script", (arguments, self.target.is_module))
+            script = Task("memleak.agent.steps.script_job:run_script", (arguments, self.target.is_module))
+            return Task(_TRIAL, (script, order))
         for folder in ("tmp_path", "t"):
             (scratch / folder).mkdir()
         varied = {name: _as_argument(value) for name, value in choices}
         job = Job(scratch, workload.source, workload.function, workload.mark, varied=varied)
-        return Task("memleak.agent.steps.workload_job:work", (job,))
+        return Task(_TRIAL, (Task("memleak.agent.steps.workload_job:work", (job,)), order))
 
 
 def _as_argument(value: str | int) -> object:
@@ -91,7 +104,7 @@ def find_program(
     if target.is_script:
         settings = _shortened(replace(configured, ranks=None).updated(**flags), flags)
         plan = Plan(target.text, settings, "The script", Role.SCRIPT, target.step_on, has_reduced_card=True)
-        return Program(target, plan, None)
+        return Program(target, replace(plan, is_command=bool(target.command)), None)
     found = find_workloads(supervisor, [target.text], configured, flags)
     if len(found) > 1:
         names = ", ".join(one.name for one in found)

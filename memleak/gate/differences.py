@@ -48,7 +48,8 @@ def _compare(old: Result, new: Result, tolerances: Mapping[str, Tolerance]) -> R
         coverage=None,
         update_command=None,
     )
-    if new.has_run_out and old.verdict != "error" and not old.has_run_out:
+    is_said = any(one.kind == "out_of_memory" for one in findings)
+    if new.has_run_out and old.verdict != "error" and not (old.has_run_out or is_said):
         findings.append(
             Finding("regression", "It runs out of memory, and did not before.", "tensor", new.device)
         )

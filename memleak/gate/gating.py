@@ -27,6 +27,11 @@ def _run(supervisor: Supervisor, target: Target, recorded: ByDevice, **changes: 
     return replace(target, settings=target.settings.updated(**conditions)).run(supervisor)
 
 
+def _key(target: Target, result: Result) -> str:
+    """A command may run several programs, each of which has an entry."""
+    return key_of(result.name if isinstance(target, ScriptTarget) else target.key, result.rank)
+
+
 def _as_asked(result: Result, target: Target) -> Result:
     is_wanted = target.settings.breakdown or result.findings or result.has_run_out
     return result if is_wanted else replace(result, breakdown=None)
@@ -46,9 +51,7 @@ def measure(
         ran_to_end = isinstance(target, ScriptTarget) and target.settings.steps is None
         for result in ranks:
             entry = entry_of(result, ranks_in_job(target.settings.ranks), torch_version())
-            entries[key_of(target.key, result.rank), kind_of_result(result)] = replace(
-                entry, ran_to_end=ran_to_end
-            )
+            entries[_key(target, result), kind_of_result(result)] = replace(entry, ran_to_end=ran_to_end)
             results.append(_as_asked(result, target))
     return results, entries
 
@@ -61,11 +64,11 @@ def compare(
     world, ranks = lone_rank(), ranks_in_job(target.settings.ranks)
     first_rank = world.rank if world else None if ranks is None else 0
     entries = comparison.entries_for(key_of(target.key, first_rank), emulated_card())
+    if not entries and isinstance(target, ScriptTarget):  # which may start its ranks itself
+        entries = comparison.entries_for(key_of(target.key, 0), emulated_card())
     recorded = {kind: _conditions(entry, flags) for kind, entry in entries.items()}
     results = _run(supervisor, target, recorded)
-    results = [
-        _as_asked(comparison.apply(one, key_of(target.key, one.rank), ranks), target) for one in results
-    ]
+    results = [_as_asked(comparison.apply(one, _key(target, one), ranks), target) for one in results]
     unexplained = {
         finding.metric for result in results for finding in result.findings if _lacks_lines(finding)
     }

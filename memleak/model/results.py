@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any, Literal, get_args
 
 from memleak.model.breakdown import CATEGORY_METRICS, HOST_PEAK, Breakdown, Level
+from memleak.model.history import History
 from memleak.model.remedies import Remedy, RemedyPlan
 from memleak.model.site import Site
 from memleak.system.errors import CheckFailed
@@ -13,7 +14,8 @@ from memleak.system.errors import CheckFailed
 SCHEMA = 1
 
 Verdict = Literal["pass", "fail", "inconclusive", "error", "skipped"]
-Kind = Literal["growth", "cycle", "limit", "checkpoint_bloat", "fragmentation", "regression"]
+Kind = Literal["growth", "cycle", "limit", "checkpoint_bloat", "fragmentation", "regression", "out_of_memory"]
+Reason = Literal["leak", "too_large", "large_input", "fragmentation"]
 Resource = Literal[
     "tensor", "graph", "python", "native", "resident", "fd", "thread", "process", "checkpoint", "copied"
 ]
@@ -55,11 +57,12 @@ class Finding:
     sites_steps: int | None = None  # in which they gained their bytes, if that is only part of the run
     retainers_step: int | None = None  # of their counts, if that is well before the end
     moved_with: list[str] = field(default_factory=list)  # the other metrics that a regression has raised
+    cause: Reason | None = None  # for which memory ran out
 
     def matches(self, expectation: str) -> bool:
         """Say whether this is what `growth`, `growth:tensor` or `limit:peak_bytes` asks for."""
         kind, _, detail = expectation.partition(":")
-        return kind == self.kind and detail in ("", self.metric, self.resource)
+        return kind == self.kind and detail in ("", self.metric, self.resource, self.cause)
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ class Result:
     emulated: bool = False
     gpu: str | None = None  # an emulated card as --gpu names it, or a real one as CUDA does
     values: Values | None = "exact"  # None when an emulated process ended before it could tell
-    holders: list[Holder] = field(default_factory=list)  # of memory that stays, largest first
+    holders: list[Holder] = field(default_factory=list)  # of memory that stays or has run out, largest first
     coverage: Coverage | None = field(default=None, repr=False)
     breakdown: Breakdown | None = field(default=None, repr=False)
     levels: list[Level] = field(default_factory=list, repr=False)  # for a comparison with another result
@@ -141,12 +144,14 @@ class Result:
     choices: dict[str, str | int] = field(default_factory=dict)  # of `fit`: the values of its other knobs
     remedies: list[Remedy] = field(default_factory=list, repr=False)
     plan: RemedyPlan | None = field(default=None, repr=False)
+    history: History | None = field(default=None, repr=False)  # of a job that ran for a while
     output: str = field(default="", repr=False)  # the end of what a workload printed. It is never saved
 
     @property
     def has_run_out(self) -> bool:
         """Whether it ended in an out-of-memory error."""
-        return bool(self.breakdown and self.breakdown.moment.endswith("out-of-memory"))
+        is_found = any(one.kind == "out_of_memory" for one in self.findings)
+        return is_found or bool(self.breakdown and self.breakdown.moment.endswith("out-of-memory"))
 
     def raise_for_findings(self) -> None:
         """Raise `CheckFailed` with the full diagnosis, unless the verdict is `pass`."""

@@ -6,6 +6,7 @@ from memleak.model.results import COUNTED_RESOURCES, FORESEEABLE_STEPS, RETAINED
 from memleak.model.site import Site
 from memleak.render import peaks, wording
 from memleak.render.grids import Grid, headline_metrics, metrics_grid, table_grid
+from memleak.render.history import LONG_SECONDS, history_grid
 from memleak.render.remedies import describe_plan, remedies_grid
 from memleak.render.trends import BARS, series_at_fault, sparkline
 from memleak.render.wording import (
@@ -26,6 +27,7 @@ _SITE_VERBS = {
     "copied": "copied",
     "graph": "grows",
 }
+_HOLDER_LABELS = {"checkpoint_bloat": "worst keys", "out_of_memory": "held by"}
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,8 @@ def details_of(
     traceback = printable_lines(result.traceback) if result.traceback else []
     grids = [table_grid(table) for table in result.tables if table.rows and table.columns]
     grids += [remedies_grid(result)] if result.remedies else []
+    if result.history and result.history.seconds >= LONG_SECONDS and not draws_peak:
+        grids.append(history_grid(result.history, bars))
     if has_regressed(result) and not draws_peak:  # the views of one peak would not show what changed
         compared = {name: value for name, value in result.metrics.items() if name in result.baseline}
         grids.append(replace(metrics_grid(replace(result, metrics=compared)), title="Against the baseline"))
@@ -137,6 +141,8 @@ def _evidence(finding: Finding, is_repeat: bool, is_ahead: bool) -> list[Fact]:
     if finding.sites:
         sites, more = first_rows(finding.sites)
         verb = _SITE_VERBS.get(finding.resource or "", "allocated")
+        if finding.kind == "out_of_memory":
+            verb = "asked for" if finding.value else "it was"
         is_peak = finding.kind in ("limit", "regression") and finding.metric != RETAINED
         label = "added at" if finding.sites_show_change else "at the peak" if is_peak else f"{verb} at"
         span = f"gained in {steps:,} traced step{'s' * (steps > 1)}" if (steps := finding.sites_steps) else ""
@@ -145,7 +151,7 @@ def _evidence(finding: Finding, is_repeat: bool, is_ahead: bool) -> list[Fact]:
         facts.append(_prose(label, "the same lines") if is_repeat and len(sites) > 1 else listed)
     if finding.retainers:
         retainers, more = first_rows(finding.retainers)
-        label = "worst keys" if finding.kind == "checkpoint_bloat" else "kept alive by"
+        label = _HOLDER_LABELS.get(finding.kind, "kept alive by")
         moment = f"as of step {finding.retainers_step:,}" if finding.retainers_step else ""
         more = "; ".join(filter(None, [more, moment]))
         facts.append(Fact(label, [Item(printable(path)) for path in retainers], more, is_code=True))

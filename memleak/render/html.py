@@ -11,6 +11,7 @@ from memleak.render.bars import BarChart, bar_charts, choice_bars
 from memleak.render.charts import Chart, Variant, step_charts, variants_of
 from memleak.render.details import details_of
 from memleak.render.grids import metrics_grid, verdict_grids
+from memleak.render.history import history_charts
 from memleak.render.strokes import strokes_of
 from memleak.system.text import printable
 
@@ -37,6 +38,7 @@ def render(report: Report) -> str:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     helpers = (
         format_bytes,
+        history_charts,
         peaks.module_tree,
         peaks.line_grid,
         peaks.share_of,

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 # The user's own lines stay as they are, and the rest are numbers or paths that programs open.
-_UNCHANGED = ("source", "series", "timeline", "set_aside", "output")
+_UNCHANGED = ("source", "series", "timeline", "history", "set_aside", "output")
 _START = r"(?<![\w./~\]>)-])"
 _INSTALLED = re.compile(r"^.*/(site|dist)-packages/")
 _SOURCE_FILE = re.compile(rf'(?<=File ")/[^"\n]+(?=")|{_START}(/[^\s/"\':]+)+\.py\b')

@@ -33,7 +33,7 @@ def describe(result: Result) -> str:
     lines = [f"{status_of(result).label}  {title_of(result)}", *map(str, detail_lines(details))]
     lines += map(str, circumstance_lines(result))
     for grid in details.grids:
-        lines += ["", *(f"{INDENT}{line}".rstrip() for line in _grid_lines(grid))]
+        lines += ["", *(f"{INDENT}{line}".rstrip() for line in grid_lines(grid))]
     lines += [f"{INDENT}{TO_ACCEPT} {command}" for command in update_commands([result])]
     return without_commands("\n".join(lines))
 
@@ -71,7 +71,7 @@ def circumstance_lines(result: Result) -> Iterator[Line]:
     return _fact_lines([Fact("measured", items)])
 
 
-def _grid_lines(grid: Grid) -> Iterator[str]:
+def grid_lines(grid: Grid) -> Iterator[str]:
     yield grid.title
     widths = [max(map(len, [column.heading, *column.cells])) for column in grid.columns]
     for row in [tuple(column.heading for column in grid.columns), *grid.rows]:

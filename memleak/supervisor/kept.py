@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 from memleak.analysis.limits import require_measured
-from memleak.analysis.ranks import merge, outcome_of
+from memleak.analysis.programs import reported
+from memleak.analysis.ranks import merge
 from memleak.capture.folder import MAIN, Folder
 from memleak.model.results import Report
+from memleak.supervisor.judging import judge_folder
 from memleak.system.errors import UsageError
 from memleak.system.files import require_writable
 
@@ -24,13 +26,15 @@ def require_unused(root: Path, rank: int | None) -> Path:
 
 def judge_kept(root: Path) -> Report:
     """Judge the captures below a folder, or in it, as they are now."""
-    paths = [main.parent for main in (*root.glob(MAIN), *root.glob(f"*/{MAIN}"))]
+    paths = [main.parent for main in [*root.glob(MAIN)] or root.glob(f"*/{MAIN}")]
     if not paths:
         raise UsageError(f"{root} has no captures. `memleak watch --capture DIR` keeps them.")
     paths.sort(key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
     results = []
     for _, ranks in itertools.groupby(paths, key=lambda path: path.name.partition("-")[0]):
-        found = [(folder.read_ending(), *folder.read_captures()) for folder in map(Folder, ranks)]
-        plan = found[0][1].plan
-        results += merge([outcome_of(main, children, ending) for ending, main, children in found], plan)
+        roots = [*map(Folder, ranks)]
+        folders = [*roots, *(program for one in roots for program in one.programs())]
+        processes = [judge_folder(folder, folder.read_ending()) for folder in folders]
+        plan = processes[0].recording.plan
+        results += merge(reported(processes), plan)
     return Report(plan.environment, require_measured(results, plan.shared_limits))

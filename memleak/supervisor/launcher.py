@@ -54,13 +54,13 @@ class Launcher:
         self.running: dict[int, int] = {}  # the index of each task, by its process ID
         self.output, self.is_lost = b"", False
         adopt_orphans()  # the tasks become this process's own, should the server be killed
-        self._signals, self._is_isolated, self._stdout = signals, bool(preload), stdout
+        self._signals, self.is_isolated, self._stdout = signals, bool(preload), stdout
         self._is_killing, self._forwarded, self._started = False, 0, 0
         self._connection, theirs = Pipe()
         arguments = ["-c", _BOOT, str(theirs.fileno()), str(scratch), preload, "real" * is_real]
         os.set_inheritable(theirs.fileno(), True)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
-        if self._is_isolated:
+        if self.is_isolated:
             environment = {"PYTHONHASHSEED": str(seed % 2**32), "PYTHONUNBUFFERED": "1", **os.environ}
             # malloc's per-thread cache counts as in use, and would add noise to the heap.
             tunables = [os.environ.get("GLIBC_TUNABLES"), "glibc.malloc.tcache_count=0"]
@@ -99,11 +99,15 @@ class Launcher:
         while not self.is_over:
             self.wait()
 
-    def wait(self) -> None:
-        """Wait a moment, or until a task ends or a signal comes. Meanwhile, drain the output."""
+    @property
+    def was_interrupted(self) -> bool:
+        return bool(self._signals.received)
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Wait a moment or `seconds`, or until a task ends or a signal comes. It drains the output."""
         output = [self._server.stdout.fileno()] if self._server.stdout else []
         sources = [self._signals.wakeup, *([] if self.is_lost else [self._connection.fileno()]), *output]
-        deadline, ready = time.monotonic() + _POLL_SECONDS[self._is_isolated], output
+        deadline, ready = time.monotonic() + (seconds or _POLL_SECONDS[self.is_isolated]), output
         while ready == output and (left := deadline - time.monotonic()) > 0:
             ready = select.select(sources, [], [], left)[0]
             if output and output[0] in ready:
@@ -114,7 +118,7 @@ class Launcher:
                         os.write(self._stdout, chunk)
         if self._signals.wakeup in ready:
             os.read(self._signals.wakeup, 4096)
-        while not self._is_isolated and self._forwarded < len(self._signals.received):
+        while not self.is_isolated and self._forwarded < len(self._signals.received):
             self._forward(self._signals.received[self._forwarded])
             self._forwarded += 1
         try:

@@ -13,16 +13,10 @@ from memleak.capture.folder import Folder
 from memleak.capture.kinds import PRIVATE
 from memleak.capture.records import Child, Plan, Role, Status
 from memleak.model.results import UNDECIDED, Result
+from memleak.system.host_memory import private_bytes
 
 _START_UP_SECONDS = 5  # any program grows while it loads
 _SAMPLES_PER_RUN = 24  # as for the heaps
-
-
-def private_bytes(process: psutil.Process) -> int:
-    memory = process.memory_info()
-    if memory.rss and not memory.shared:  # gVisor always says 0, though mapped files are part of its RSS
-        return sum(mapping.anonymous for mapping in process.memory_maps())
-    return int(memory.rss - memory.shared)
 
 
 class OutsideSampler:

@@ -2,41 +2,40 @@
 
 import contextlib
 import itertools
+import math
 import os
+import shlex
 import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 from memleak.analysis.ranks import Outcome
-from memleak.analysis.review import in_lockstep
-from memleak.analysis.verdict import judge
-from memleak.capture.file import BROKEN_OFF, DOORBELL
+from memleak.capture.file import DOORBELL
 from memleak.capture.folder import Folder, read_stack
+from memleak.capture.job import JOB
 from memleak.capture.records import Cause, Ending, Plan, Role
 from memleak.emulator.launch import current_emulation, emulated_card, lone_rank
 from memleak.model.environment import describe_environment
-from memleak.model.results import Result
+from memleak.supervisor.answering import Answering, OnLeak
+from memleak.supervisor.finishing import Finishing
+from memleak.supervisor.following import Following
 from memleak.supervisor.fork_server import START_UP_STACK
 from memleak.supervisor.judging import judge_ended
 from memleak.supervisor.launcher import Launcher, Signals
-from memleak.supervisor.start_up import StartUp
-from memleak.supervisor.tree import Tree
+from memleak.supervisor.stopping import Stopper
+from memleak.supervisor.tree import Root
 from memleak.system.faults import announce_fault, describe_fault
-from memleak.system.host_memory import available_bytes
+from memleak.system.host_memory import kills_so_far
 from memleak.system.outputs import require_output
-from memleak.system.tasks import STACK_SIGNAL, Task
+from memleak.system.tasks import Task
 from memleak.undo.folder import Undone
 from memleak.undo.log import UndoLog
 
-_OWN_WORK_SECONDS = 300  # for memleak's start while it gets on, and for a diagnosis, whatever --timeout is
-_GRACE_SECONDS = 5  # for the others to report after a rank has failed, and for a finished script to exit
-_LAST_BYTES = 128 * 1024**2
+_REPORT_SECONDS = 5  # for which the report waits for a job to stop, so that it is the last thing printed
 _Environments = Sequence[dict[str, str]]
 
 
@@ -58,7 +57,12 @@ class Supervisor(contextlib.ExitStack):
         """
         super().__init__()
         self.on_progress: Callable[[Plan, int], None] = lambda plan, step: None
-        self.on_leak: Callable[[Result, float], None] | None = None  # also given the seconds of a step
+        self.on_leak: OnLeak | None = None
+        self.on_stop: Callable[[], None] = lambda: None  # before a script that was measured enough is stopped
+        self.max_time: float | None = None  # after which that is
+        self._stopper: Stopper | None = None
+        self._unarmed: str | None = None
+        os.environ.pop(JOB, None)  # of a command that has started memleak itself
         self._captures, self._stdout, self._preload = captures, stdout, preload
         self._numbers, self._kept = itertools.count(), itertools.count(1)
         self._launcher: Launcher | None = None
@@ -86,6 +90,8 @@ class Supervisor(contextlib.ExitStack):
 
     def _close_launcher(self) -> None:
         if launcher := self._launcher:
+            if self._stopper:
+                self._stopper.run(math.inf)
             if self._is_real:
                 launcher.wait_for_tasks()
             launcher.close()
@@ -100,7 +106,9 @@ class Supervisor(contextlib.ExitStack):
         """
         if world := lone_rank():  # which stands in for the ranks of a mark or the configuration
             plan, ranks = replace(plan, rank=world.rank), ()
-        plan = replace(plan, emulated_card=emulated_card())
+        if emulation := current_emulation():
+            command = f"{shlex.join(emulation.options)} {plan.command or shlex.quote(plan.name)}"
+            plan = replace(plan, emulated_card=emulated_card(), command=command)
         plans = [replace(plan, rank=index) for index in range(len(ranks))] or [plan]
         tasks = [replace(task, environment=task.environment | environment) for environment in ranks or [{}]]
         return self._run(plans, tasks, timeout, keep=keep)
@@ -126,7 +134,7 @@ class Supervisor(contextlib.ExitStack):
             require_output(snapshot, "snapshot")
             if self._undo:
                 self._undo.leave_alone(snapshot)
-        trees, root, cause, self._fault = list[Tree](), None, Cause.ITSELF, None
+        trees, root, cause, self._fault = list[Root](), None, Cause.ITSELF, None
         with self._sparing_the_script(trees):
             root = self._captures if keep and self._captures else self.new_scratch()
             number, versions = next(self._kept) if keep else 0, describe_environment()
@@ -134,7 +142,7 @@ class Supervisor(contextlib.ExitStack):
             names = [f"{number}" if own.rank is None else f"{number}-rank{own.rank}" for own in plans]
             names = names if self._are_peers else [str(index) for index in range(len(plans))]
             trees += [
-                Tree(Folder(root / name, os.getpid()), own) for name, own in zip(names, plans, strict=True)
+                Root(Folder(root / name, os.getpid()), own) for name, own in zip(names, plans, strict=True)
             ]
         folders: Sequence[Folder | None] = [tree.folder for tree in trees] or [None for _ in plans]
         tasks = [
@@ -144,19 +152,25 @@ class Supervisor(contextlib.ExitStack):
         if self._undo:
             self._undo.leave_alone(*(tree.folder.path for tree in trees if root == self._captures))
             self._undo.begin_job()
+        kills, outcomes = kills_so_far(), None
         launcher = self._start(tasks, plan.settings.seed)
+
+        def judged() -> list[Outcome]:
+            endings = [self._ending(launcher, index, cause, kills) for index in range(len(plans))]
+            return judge_ended(plans, trees, endings, self._signals.received)
+
         try:
             with self._sparing_the_script(trees):
                 cause = self._follow(launcher, plan, trees, timeout) if trees else cause
-            if self._fault or (cause is Cause.ITSELF and not (self._is_real or self._is_isolated)):
+            if cause is Cause.OPERATOR and not self._is_isolated:
+                outcomes = judged()
+                self._stop(launcher, trees)
+            elif self._fault or (cause is Cause.ITSELF and not (self._is_real or self._is_isolated)):
                 launcher.wait_for_tasks()  # an emulated script may yet save, from a thread or as it exits
         finally:
             undone = self._end(launcher, cause)
-        outcomes = []
-        for index, (own, tree) in enumerate(itertools.zip_longest(plans, trees)):
-            outcome = judge_ended(own, tree, self._ending(launcher, index, cause))
-            outcomes.append(replace(outcome, result=undone.label(outcome.result)))
-        if root and root != self._captures:
+        outcomes = [replace(one, result=undone.label(one.result)) for one in outcomes or judged()]
+        if root and root != self._captures and not self._stopper:
             shutil.rmtree(root, ignore_errors=True)
         return outcomes
 
@@ -177,7 +191,7 @@ class Supervisor(contextlib.ExitStack):
         return self._launcher
 
     @contextlib.contextmanager
-    def _sparing_the_script(self, trees: list[Tree]) -> Iterator[None]:
+    def _sparing_the_script(self, trees: list[Root]) -> Iterator[None]:
         """Let a fault end the measuring alone. An isolated job has no other purpose, so it ends too."""
         try:
             yield
@@ -190,112 +204,51 @@ class Supervisor(contextlib.ExitStack):
                 tree.lock.close()  # which tells its processes
 
     def _end(self, launcher: Launcher, cause: Cause) -> Undone:
-        """Kill what is left of a job, unless it is real and ended by itself. Then settle its files."""
+        """Kill what is left of a job, unless it is real and ends by itself. Then settle its files."""
         has_exited = cause is Cause.ITSELF and all(code >= 0 for code, _ in launcher.exits.values())
-        if not (self._is_real and has_exited):
+        if not (self._is_real and (has_exited or cause is Cause.OPERATOR)):
             launcher.kill({Cause.INTERRUPT: 1, Cause.START_UP: 0}.get(cause, 30))
         undone = self._undo.settle() if self._undo else Undone()
         self.has_changed_files = undone.has_changes or not self._undo
         return undone
 
-    def _ending(self, launcher: Launcher, index: int, cause: Cause) -> Ending:
+    def _ending(self, launcher: Launcher, index: int, cause: Cause, kills: int | None) -> Ending:
+        """`kills` is how many processes the kernel had killed before the job."""
         code, ended_at = launcher.exits.get(index, (0, time.time()))
         stack = read_stack(self._scratch / START_UP_STACK) if cause is Cause.START_UP else []
-        cause = Cause.ITSELF if index in launcher.exits else cause
-        return Ending(cause, ended_at, code, stack, launcher.output.decode(errors="replace"), self._fault)
+        cause = Cause.ITSELF if index in launcher.exits and cause is not Cause.OPERATOR else cause
+        has_failed = (
+            bool(code) and not self.was_interrupted if cause is Cause.ITSELF else cause is not Cause.OPERATOR
+        )
+        has_killed = None if kills is None else kills_so_far() != kills
+        output = launcher.output.decode(errors="replace")
+        return Ending(
+            cause, ended_at, code, stack, output, self._fault, has_failed, has_killed, self._unarmed
+        )
 
-    def _follow(self, launcher: Launcher, plan: Plan, trees: list[Tree], timeout: float | None) -> Cause:
-        """Answer the job's questions until it is over, and return what is to end it."""
-        beats, idle, since_failure, last = None, 0.0, 0.0, time.monotonic()
-        start_up = StartUp(launcher.pid, timeout or _OWN_WORK_SECONDS, max(timeout or 0, _OWN_WORK_SECONDS))
-        while not self._cannot_start:
-            launcher.wait()
-            waited, last = min(time.monotonic() - last, 1), time.monotonic()  # no more, in case of Ctrl-Z
-            for tree in trees:
-                tree.poll()
-            ended = [i in launcher.exits or bool(one.main.header.is_finished) for i, one in enumerate(trees)]
-            running = [tree for tree, is_over in zip(trees, ended, strict=True) if not is_over]
-            self._answer(plan, running, any(ended))
-            self.on_progress(plan, (running or trees)[0].main.header.step)
-            headers = [one.header for tree in trees for one in tree.trainers]
-            earlier, beats = beats, [header.beat for header in headers]
-            idle = idle + waited if beats == earlier else 0
-            is_paused = any(header.is_paused for header in headers)
-            has_broken_off = any(tree.main.header.is_paused == BROKEN_OFF for tree in trees)
-            has_exited = len(launcher.exits) == len(trees)
-            if all(ended) and (not plan.role.runs_by_itself or has_exited or idle > _GRACE_SECONDS):
-                return Cause.ITSELF
-            if launcher.is_lost and not (self._is_real and launcher.running):
-                return Cause.LOST
-            if has_broken_off and self._is_isolated:
-                return Cause.SUPERVISOR
-            pids = {tree.main.header.pid for tree in trees} - {os.getpid()}
-            if not pids and (self._is_isolated or not launcher.running) and start_up.hangs(waited):
-                _ask_for_stacks([launcher.pid])
-                self._cannot_start = True
-            elif (
-                pids
-                and timeout
-                and not has_broken_off
-                and idle > (max(timeout, _OWN_WORK_SECONDS) if is_paused else timeout)
-            ):
-                _ask_for_stacks(pids)
-                return Cause.TIMEOUT
-            codes = {index: code for index, (code, _) in launcher.exits.items()}
-            if (
-                self._are_peers
-                and not is_paused
-                and any(_leaves_peers_waiting(one, codes.get(i)) for i, one in enumerate(trees) if ended[i])
-            ):
-                since_failure += waited
-            if since_failure > _GRACE_SECONDS and not all(ended):
-                return Cause.SUPERVISOR
-            if self._is_isolated and (self.was_interrupted or _is_using_up_memory()):
-                return Cause.INTERRUPT if self.was_interrupted else Cause.MEMORY
-        return Cause.START_UP
+    def _follow(self, launcher: Launcher, plan: Plan, roots: list[Root], timeout: float | None) -> Cause:
+        if self._cannot_start:
+            return Cause.START_UP
+        answering = Answering(plan, roots, self._scratch, self.on_leak, are_peers=self._are_peers)
+        finishing = Finishing(plan, roots, self._scratch, self.max_time)
+        following = Following(
+            launcher,
+            plan,
+            roots,
+            answering,
+            finishing,
+            timeout,
+            self.on_progress,
+            self._is_real,
+            self._are_peers,
+        )
+        with contextlib.closing(answering):
+            cause = following.until_over()
+        self._cannot_start, self._unarmed = cause is Cause.START_UP, following.unarmed
+        return cause
 
-    def _answer(self, plan: Plan, running: list[Tree], has_lost_peer: bool) -> None:
-        asking = [tree for tree in running if tree.main.is_asking]
-        together = [
-            tree
-            for tree in asking
-            if self._are_peers
-            and not (plan.role.runs_by_itself or tree.main.read().status.progress.has_ended)
-        ]
-        for tree in asking:
-            if tree not in together:
-                tree.main.tell(tree.instruct_main())
-        if together and (has_lost_peer or len(together) == len(running)):
-            wanted = [tree.instruct_main() for tree in together]
-            instructions = in_lockstep(wanted, has_lost_peer=has_lost_peer)
-            for tree, instruction in zip(together, instructions, strict=True):
-                tree.main.tell(instruction)
-        for tree in running:
-            sure = [one.recording for one in tree.answered if one.reviewer.is_sure_of_a_leak(one.recording)]
-            if self.on_leak and sure and (result := judge(*tree.folder.read_captures())).findings:
-                on_leak, self.on_leak = self.on_leak, None
-                on_leak(result, sure[0].status.progress.seconds / sure[0].status.progress.taken)
-
-
-def _leaves_peers_waiting(tree: Tree, exit_code: int | None) -> bool:
-    """Say whether the other ranks may be waiting for one that has ended. A script's may go on alone."""
-    main = tree.main
-    if main.header.is_finished and not main.recording.header.is_finished:
-        main.read()
-    has_succeeded = exit_code == 0 if not main.header.is_finished else not main.recording.status.failure
-    return not (main.recording.plan.role.runs_by_itself and has_succeeded)
-
-
-def _ask_for_stacks(pids: Iterable[int]) -> None:
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            os.kill(pid, STACK_SIGNAL)
-    time.sleep(0.3)
-
-
-def _is_using_up_memory() -> bool:
-    with contextlib.suppress(psutil.Error):
-        if available_bytes() < _LAST_BYTES:
-            children = psutil.Process().children(recursive=True)
-            return sum(child.memory_info().rss for child in children) > 8 * _LAST_BYTES
-    return False
+    def _stop(self, launcher: Launcher, roots: list[Root]) -> None:
+        """A real job that is slow to stop does not hold up the report."""
+        self.on_stop()
+        self._stopper = Stopper(launcher, roots)
+        self._stopper.run(_REPORT_SECONDS if self._is_real else math.inf)

@@ -16,12 +16,20 @@ _FILES = {
 }
 
 
-def available_bytes() -> int:
+def available_bytes(pid: int | None = None) -> int:
+    """Return what this process can still take, or another, which may be in a group of its own."""
     available = int(psutil.virtual_memory().available)
-    for kind, folder in _groups(_PROCESS):
+    for kind, folder in _groups(Path(f"/proc/{pid}") if pid else _PROCESS):
         with contextlib.suppress(OSError, ValueError):  # it has no memory controller, or its limit is "max"
             available = min(available, _room(kind, folder))
     return max(available, 0)
+
+
+def kills_so_far() -> int | None:
+    """Return how many processes the kernel has killed for want of memory, if it tells."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(re.findall(r"(?m)^oom_kill (\d+)", Path("/proc/vmstat").read_text())[0])
+    return None
 
 
 def _room(kind: str, folder: Path) -> int:
@@ -36,7 +44,7 @@ def _room(kind: str, folder: Path) -> int:
     return limit - used + cache  # the kernel drops cached files before it kills
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def _groups(process: Path) -> list[tuple[str, Path]]:
     """Return the file system and folder of the process's memory group, and of each one above it."""
     try:
@@ -59,3 +67,11 @@ def _groups(process: Path) -> list[tuple[str, Path]]:
 
 def _unescaped(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """Return the resident memory that is the process's alone."""
+    memory = process.memory_info()
+    if memory.rss and not memory.shared:  # gVisor always says 0, though mapped files are part of its RSS
+        return sum(mapping.anonymous for mapping in process.memory_maps())
+    return int(memory.rss - memory.shared)

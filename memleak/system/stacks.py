@@ -58,6 +58,10 @@ def is_user_file(file: str) -> bool:
     return not (is_launcher or file.startswith(_STANDARD_LIBRARY) or _INSTALLED.search(file))
 
 
+def is_third_party_file(file: str) -> bool:
+    return "-packages/" in file and not is_harness_file(file)
+
+
 def is_own_work(stack: Stack) -> bool:
     """Say whether memleak itself runs there, or a library on its behalf."""
     return is_harness_file(stack[0][0]) or any(file in _MEASURING for file, _, _ in stack)
@@ -108,3 +112,8 @@ def stack_of(frame: FrameType | None) -> Stack:
         frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return tuple(frames)
+
+
+def stack_of_error(error: BaseException) -> Stack:
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)

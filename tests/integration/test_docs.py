@@ -51,7 +51,8 @@ def run_console(text, folder):
 def pages_with_examples():
     marks = {name: [pytest.mark.slow] for name in ("tutorial.md", "peaks.md", "staying.md", "watch.md")}
     marks |= {
-        name: [needs_emulator, pytest.mark.slow] for name in ("README.md", "fit.md", "ranks.md", "files.md")
+        name: [needs_emulator, pytest.mark.slow]
+        for name in ("README.md", "fit.md", "ranks.md", "files.md", "out-of-memory.md")
     }
     marks["emulator.md"] = [needs_emulator]
     pages = (page for page in PAGES if "```console" in page.read_text())

@@ -26,6 +26,7 @@ from memleak.model.places import Places
 from memleak.model.site import share_a_line
 from memleak.system.garbage import collector_paused
 from memleak.system.stacks import raise_if_from_signal_handler
+from memleak.system.threads import others_held
 
 
 class Diagnoser:
@@ -184,7 +185,7 @@ class Diagnoser:
         # In a script, the searches of one diagnosis share the time of one.
         Walk.latest = start + (max(1, MAX_SECONDS - self._spent) if self._plan.role.runs_by_itself else left)
         try:
-            with collector_paused():
+            with collector_paused(), others_held():
                 investigation.send(has_stepped)  # type: ignore[arg-type]
             return
         except StopIteration as end:

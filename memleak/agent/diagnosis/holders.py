@@ -10,7 +10,7 @@ import torch
 from memleak.agent.diagnosis.notebook_names import notebook_roots
 from memleak.agent.diagnosis.paths import PathWriter, is_collection, type_name
 from memleak.agent.diagnosis.retainers import addresses_of, explain_unreached
-from memleak.agent.diagnosis.walk import LocalName, Visit, Walk, find_roots
+from memleak.agent.diagnosis.walk import HANDLED, LocalName, Visit, Walk, find_roots
 from memleak.agent.probes.tensors import is_node_type, is_tensor
 from memleak.model.results import Holder
 from memleak.system.garbage import collector_paused
@@ -34,7 +34,10 @@ def find_holders(
     users, libraries = find_roots(workload)
     with collector_paused():
         for roots in (*notebook_roots(), users, *([libraries] if into_libraries else [])):
-            for visit, _ in walk.spread(roots, into_libraries=roots is libraries):
+            # An optimizer is nearer to the parameters than their model is.
+            for visit, _ in walk.spread(
+                roots, into_libraries=roots is libraries, last=(torch.optim.Optimizer,)
+            ):
                 if size := sum(left.pop(address, 0) for address in addresses_of(visit.thing)):
                     owner, content = _owner_of(visit.path())
                     held.setdefault(id(owner), (owner, Counter()))[1][content] += size
@@ -59,6 +62,8 @@ def find_holders(
 
 def _owner_of(chain: list[Visit]) -> tuple[Visit, str]:
     """Return the collection, model or graph on the way to a tensor that stands for it, and what is in it."""
+    if chain[0].name == HANDLED:
+        return chain[0], "its traceback"
     modules = [visit for visit in chain if issubclass(type(visit.thing), torch.nn.Module)]
     tables = [vars(module.thing).get(name) for module in modules for name in ("_parameters", "_buffers")]
     is_weight = any(visit.thing is table for visit in chain for table in tables)

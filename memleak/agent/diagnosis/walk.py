@@ -19,10 +19,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from memleak.agent.probes.tensors import cached_by_type, is_node_type, is_tensor, node_links, tensor_links
+from memleak.system.host_memory import available_bytes
 from memleak.system.stacks import is_harness_file, is_user_file
+from memleak.system.threads import program_thread
 
 MAX_OBJECTS = 3_000_000
 MAX_SECONDS = 15.0
+HANDLED = "the exception that is being handled"
+_ROOM_PER_OBJECT = 1024  # four times what a walk takes, so that it never uses up the memory itself
 _AT_ONCE = 10_000  # items of one collection, so that a data set does not keep the other names waiting
 LEAVES = frozenset({str, bytes, bytearray, int, float, complex, bool, type(None), types.CodeType, range})
 _RESUMABLE = frozenset({types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType})
@@ -137,14 +141,28 @@ def _own_roots(workload: object) -> list[Root]:
         users += [*workload.keywords.items(), *_own_roots(workload.func)]
     elif type(workload) is types.MethodType:
         users.append(("self", workload.__self__))
-    elif isinstance(workload, BaseException):  # its traceback holds the frames that were running
-        for frame, _ in traceback.walk_tb(workload.__traceback__):
-            users += locals_of(frame) if is_user_file(frame.f_code.co_filename) else []
     generator = workload
     while type(generator) is types.GeneratorType and generator.gi_frame is not None:
         users += locals_of(generator.gi_frame)
         generator = generator.gi_yieldfrom
     return users
+
+
+def _roots_of_error(error: object) -> Iterator[tuple[Root, bool]]:
+    """Yield the locals of the frames that an exception has ended, and whether each is a library's."""
+    for frame, _ in traceback.walk_tb(error.__traceback__ if isinstance(error, BaseException) else None):
+        file = frame.f_code.co_filename
+        for name, value in () if is_harness_file(file) else locals_of(frame):
+            is_library = not is_user_file(file)
+            yield (f"{frame.f_code.co_name}(): {name}" if is_library else name, value), is_library
+
+
+def _handled_errors(workload: object) -> list[Root]:
+    """Return the exceptions whose `except` blocks are running, or were when the workload failed."""
+    states = sys._current_exceptions().values()
+    errors: list[Any] = [state[1] if type(state) is tuple else state for state in states]
+    errors += [workload.__context__] if isinstance(workload, BaseException) else []
+    return [(HANDLED, error) for error in errors if error is not None and error is not workload]
 
 
 def drop_copies_of_locals(workload: object) -> None:
@@ -158,10 +176,12 @@ def drop_copies_of_locals(workload: object) -> None:
 def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
     """Return the user's names and the libraries' names: closure variables, locals and globals."""
     users, libraries = _own_roots(workload), list[Root]()
+    for root, is_library in _roots_of_error(workload):
+        (libraries if is_library else users).append(root)
     # A frame that refers to itself is garbage, and would keep all that the callers have walked to.
     for thread, innermost in (sys._current_frames() | {threading.get_ident(): sys._getframe(1)}).items():
         frames = [frame for frame, _ in traceback.walk_stack(innermost)]
-        is_own = thread == threading.get_ident()
+        is_own = thread == program_thread()
         for depth, frame in enumerate(reversed(frames), start=1):
             code, where = frame.f_code, "" if is_own else " on another thread"
             for name, value in () if is_harness_file(code.co_filename) else locals_of(frame):
@@ -179,9 +199,9 @@ def find_roots(workload: object) -> tuple[list[Root], list[Root]]:
     returning = LocalName("the call that is returning")
     returning.depth, returning.is_library = len(list(traceback.walk_stack(None))), True
     libraries += [(returning, values) for values in in_flight]
-    if workload is not None:
+    if not (workload is None or isinstance(workload, BaseException)):
         users.append(("step", workload))
-    return users, libraries
+    return users + _handled_errors(workload), libraries
 
 
 @dataclass(slots=True)
@@ -208,13 +228,20 @@ class Walk:
         self.visits: dict[int, Visit] = {}
         self.is_complete = True
         self._names: Counter[str] = Counter()
+        self._most = min(MAX_OBJECTS, available_bytes() // _ROOM_PER_OBJECT)
         self._deadline = time.monotonic() + share * min(MAX_SECONDS, Walk.latest - time.monotonic())
         namespaces = (namespace_of(module) for module in list(sys.modules.values()))
         self._namespaces = {id(namespace) for namespace in namespaces if namespace}
 
-    def spread(self, roots: Iterable[Root], *, into_libraries: bool) -> Iterator[tuple[Visit, list[Any]]]:
-        """Yield each object that is newly reached from the roots, with all that it refers to."""
+    def spread(
+        self, roots: Iterable[Root], *, into_libraries: bool, last: tuple[type, ...] = ()
+    ) -> Iterator[tuple[Visit, list[Any]]]:
+        """Yield each object that is newly reached from the roots, with all that it refers to.
+
+        Instances of the classes in `last` wait until there is nothing else.
+        """
         visits, queue, unfinished = self.visits, deque[Visit](), dict[int, Iterator[Any]]()
+        waiting = deque[Visit]()
 
         def reach(thing: Any, parent: Visit | None, name: str = "") -> None:
             kind = type(thing)
@@ -226,17 +253,17 @@ class Walk:
             elif is_module or is_harness_file(_file_of_type(kind)):
                 return
             visit = visits[id(thing)] = Visit(thing, parent, name, self._names[name] if name else 0)
-            queue.append(visit)
+            (waiting if last and issubclass(kind, last) else queue).append(visit)
 
         for name, thing in roots:
             if id(thing) not in visits:
                 reach(thing, None, name)
             self._names[name] += 1
-        while queue:
-            if len(visits) > MAX_OBJECTS or time.monotonic() > self._deadline:
+        while queue or waiting:
+            if len(visits) > self._most or time.monotonic() > self._deadline:
                 self.is_complete = False
                 return
-            visit = queue.popleft()
+            visit = (queue or waiting).popleft()
             if (rest := unfinished.pop(id(visit), None)) is None:
                 targets = referents(visit.thing)
                 yield visit, targets
@@ -261,9 +288,13 @@ def unfinished_collections(objects: list[Any], walk: Walk) -> list[Root]:
         for thing in objects
         if type(thing) in (list, dict) and len(thing) > 4 and id(thing) not in walk.visits
     }
-    for owner in objects:
-        for target in gc.get_referents(owner):
+    owners, tuples = list(objects), set[int]()  # `objects` has none of those
+    while owners:
+        for target in gc.get_referents(owners.pop()):
             nameless.pop(id(target), None)
+            if type(target) is tuple and id(target) not in tuples:
+                tuples.add(id(target))
+                owners.append(target)
     name = LocalName(f"{codes[depths[-1] - 1].co_name}(): an unfinished comprehension")
     name.depth = depths[-1]
     return [(name, thing) for thing in nameless.values()]

@@ -15,8 +15,9 @@ from memleak.agent.diagnosis.walk import LEAVES, LocalName, Visit, Walk, find_ro
 from memleak.agent.probes.not_plain import NOT_PLAIN
 from memleak.agent.probes.tensors import is_node_type, is_tensor, storages_of
 from memleak.capture.records import Evidence
+from memleak.model.results import Holder
 
-# Rough sizes: the weights only rank the holders, and are never reported.
+# Rough sizes. Those of arrays, strings and buffers are exact.
 _OBJECT_BYTES, _REFERENCE_BYTES, _NODE_BYTES, _HANDLE_BYTES = 64, 16, 500, 2048
 _WORTH_REMEMBERING = 256
 _DOMINANT = 0.6
@@ -46,9 +47,13 @@ class HolderGrowth(NamedTuple):
     """The holders that have gained, and what they gained."""
 
     paths: list[Path]
-    size: int
+    sizes: list[int]
     nodes: int  # of autograd
     is_plain: bool
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
 
 
 def _key(visit: Visit) -> _Key:
@@ -156,4 +161,10 @@ def add_growing_holders(evidence: Evidence, before: Weights, workload: object, l
     is_plain = bool(holders) and all(
         after.not_plain.get(_key(v), 0) < after.below[_key(v)] / 4 for v in holders
     )
-    return HolderGrowth(paths, sum(map(gain, holders)), after.nodes - before.nodes, is_plain)
+    return HolderGrowth(paths, list(map(gain, holders)), after.nodes - before.nodes, is_plain)
+
+
+def heaviest(workload: object, least: int) -> list[Holder]:
+    """Return the names that hold the most data that is no tensor of torch's own."""
+    found = add_growing_holders(Evidence(), Weights({}, 0, False, {}, {}), workload, least)
+    return [Holder(path.text, size) for path, size in zip(found.paths, found.sizes, strict=True)]

@@ -1,7 +1,6 @@
 """Finds the calls in the user's code that can still come and have not run yet."""
 
 import ast
-import builtins
 import inspect
 import os
 import re
@@ -11,7 +10,17 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from memleak.agent.source import FUNCTIONS, LOOPS, change_locals, places_of, tree_of, user_frames
+from memleak.agent.source import (
+    FUNCTIONS,
+    LOOPS,
+    change_locals,
+    is_call_of_own,
+    is_endless,
+    nodes_that_run,
+    places_of,
+    tree_of,
+    user_frames,
+)
 from memleak.system.stacks import is_user_file
 
 # What a call leads to, by its name or by those in the user's function that it calls.
@@ -19,7 +28,6 @@ _VALIDATION = re.compile(r"(^|_)(eval|val(id|_|$)|test|predict|generate|infer|no
 _SAVE = re.compile(r"(^|_)(save|state_dict)")
 _UNFREEZING = re.compile(r"^requires_grad|unfreeze")
 _TRAINING = re.compile(r"^(backward|fit|train)$")
-_ONLY_ON_ERRORS = (ast.ExceptHandler, ast.Raise, ast.Assert)
 _RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _Line = tuple[str, int]
 
@@ -95,11 +103,11 @@ class CodeAhead:
         return sorted(calls | {call for file, block in blocks for call in self._not_run(file, block)})
 
     def _not_run(self, file: str, statements: Iterable[ast.AST]) -> Iterator[Call]:
-        nodes = list(_walk(statements))
+        nodes = list(nodes_that_run(statements))
         # That the line of `if due: save()` has run says nothing of the call.
-        conditional = {inner for node in nodes for inner in _walk(_beside_condition(node))}
+        conditional = {inner for node in nodes for inner in nodes_that_run(_beside_condition(node))}
         for node in nodes:
-            if isinstance(node, ast.Call) and not hasattr(builtins, getattr(node.func, "id", "")):
+            if is_call_of_own(node):
                 name = _name_of(node)
             elif (
                 isinstance(node, ast.Attribute)
@@ -162,25 +170,11 @@ def _ahead_of(frame: FrameType) -> tuple[list[ast.stmt], bool]:
     ahead: list[ast.stmt] = []
     for place in places_of(frame):
         ahead += place.block if place.is_in_loop else place.block[place.position + 1 :]
-        if place.is_in_loop and _is_endless(place.parent):
+        if place.is_in_loop and is_endless(place.parent):
             return ahead, False
         if isinstance(place.parent, (*LOOPS, ast.Try)) and place.block is place.parent.body:
             ahead += [*place.parent.orelse, *getattr(place.parent, "finalbody", ())]
     return ahead, True
-
-
-def _is_endless(loop: ast.AST) -> bool:
-    if not (isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)):
-        return False
-    return not any(isinstance(node, ast.Break | ast.Return) for node in _walk(loop.body))
-
-
-def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Yield what runs with these nodes, while all goes well."""
-    for node in nodes:
-        if not isinstance(node, (*_ONLY_ON_ERRORS, *FUNCTIONS, ast.Lambda, ast.ClassDef)):
-            yield node
-            yield from _walk(ast.iter_child_nodes(node))
 
 
 def _beside_condition(node: ast.AST) -> list[ast.AST]:
@@ -200,6 +194,6 @@ def _reached_from(name: str, functions: list[ast.FunctionDef | ast.AsyncFunction
     names, pending = set[str](), {name}
     while pending:
         names |= pending
-        nodes = (_walk([*one.decorator_list, *one.body]) for one in functions if one.name in pending)
+        nodes = (nodes_that_run([*one.decorator_list, *one.body]) for one in functions if one.name in pending)
         pending = {_name_of(node) for body in nodes for node in body if isinstance(node, ast.Call)} - names
     return names

@@ -4,6 +4,7 @@ import atexit
 import os
 import pkgutil
 import resource
+import threading
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -11,8 +12,9 @@ import wrapt
 from memleak.agent.fit.card import FollowedCard
 from memleak.agent.observers import observers
 from memleak.agent.supervised import open_capture, refuse
+from memleak.capture.file import read_header
 from memleak.capture.fit_runs import Account, Length, Order
-from memleak.capture.folder import Folder
+from memleak.capture.folder import MAIN, Folder
 from memleak.capture.records import Plan, Stop
 from memleak.emulator.launch import current_emulation
 from memleak.emulator.notes import Omission, read_omissions
@@ -33,7 +35,8 @@ def require_gpu(plan: Plan, folder: Folder) -> None:
     os._exit(0)
 
 
-def work(plan: Plan, folder: Folder, task: Task, order: Order) -> None:
+def prepare(plan: Plan, order: Order) -> None:
+    """Keep an account of this process, from when torch is imported."""
     account = Account()
     card = FollowedCard(plan, order, account)
 
@@ -48,12 +51,18 @@ def work(plan: Plan, folder: Folder, task: Task, order: Order) -> None:
             apply_remedies(order.remedies, account.offers)
 
     wrapt.register_post_import_hook(on_import, "torch")
+
+
+def work(plan: Plan, folder: Folder, task: Task, order: Order) -> None:
+    prepare(plan, order)
     pid = os.getpid()
     try:
         pkgutil.resolve_name(task.function)(plan, folder, *task.arguments)
     except SystemExit:
         if os.getpid() != pid:  # a child that the script forked. The capture has the script's own end
             raise
+    if not read_header(folder.path / MAIN).is_finished:  # the script goes on in other threads
+        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     os._exit(0)  # unloading the packages would take as long as the run did
 
@@ -114,7 +123,7 @@ class _Observer:
             account.unknown_shapes = [line for kind, line in read_omissions() if kind in kinds]
         # A CUDA graph's pool is not in the record.
         if self._card.requests and "private_pool_bytes" not in session.status.facts.metrics:
-            path = self._order.folder / f"{session.plan.rank or 0}.requests"
+            path = self._order.folder / f"{os.getpid()}.requests"
             account.requests = path if self._card.requests.save(path) else None
         account.expandable_setting = session.status.expandable_setting
         account.host_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

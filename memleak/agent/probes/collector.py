@@ -1,10 +1,13 @@
 """Runs the cycle collector cheaply, and counts the tensor bytes that only it frees."""
 
+import contextlib
 import functools
 import gc
+import operator
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, compress, repeat, starmap
 from typing import Any
 
 from memleak.agent.probes.base import TensorProbe
@@ -15,8 +18,24 @@ _INTERPRETERS_OWN = 2000
 # A collection costs about 0.1 ms per thousand objects that are not frozen.
 _WORTH_FREEZING = 2000
 _OLDEST = 2
-unfrozen_objects = gc.get_objects
+_get_objects = gc.get_objects
+_searches: dict[str, Callable[..., list[Any]]] = {}  # gc's own, while others stand in for them
 _clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
+
+
+def unfrozen_objects() -> list[Any]:
+    """Return what the collector tracks, but for tuples.
+
+    A thread that is filling a tuple raises SystemError if anyone else refers to it. So the listing, the
+    choice and the clearing are one call into C, during which no other thread runs.
+    """
+    listed: list[Any] = []
+    listing: Iterator[Any] = filter(None, map(listed.extend, starmap(_get_objects, [()])))
+    choice = compress(listed, map(operator.is_not, map(type, listed), repeat(tuple)))
+    found: list[Any] = list(chain(listing, choice, iter(listed.clear, None)))
+    with contextlib.suppress(ValueError):  # it would keep itself alive
+        del found[operator.indexOf(map(operator.is_, found, repeat(found)), True)]
+    return found
 
 
 def all_objects() -> list[Any]:
@@ -36,7 +55,6 @@ def _unfreeze_in_order() -> None:
     gc.unfreeze()
 
 
-@functools.cache
 def reveal_frozen_objects() -> None:
     """Have the program's own searches of the heap see what memleak has frozen, as they would without it."""
 
@@ -52,7 +70,14 @@ def reveal_frozen_objects() -> None:
 
         return call
 
-    gc.get_objects, gc.get_referrers = thawing(gc.get_objects), thawing(gc.get_referrers)
+    if not _searches:
+        _searches.update(get_objects=gc.get_objects, get_referrers=gc.get_referrers)
+        vars(gc).update({name: thawing(search) for name, search in _searches.items()})
+
+
+def restore_searches() -> None:
+    vars(gc).update(_searches)
+    _searches.clear()
 
 
 class Collector:
@@ -68,12 +93,9 @@ class Collector:
     has_inherited = False  # objects, from a parent that forked
     freezes = 0  # after someone else's collections
 
-    def __init__(self, probes: list[TensorProbe]) -> None:
-        from memleak.agent.probes.registry import (
-            cpu_probe,
-        )  # which imports torch, so a script must come first
-
-        self.probes = probes
+    def __init__(self, passing_on_errors: Callable[[Any], Any]) -> None:
+        """It takes that method of the CPU's probe."""
+        self.probes: list[TensorProbe] = []
         self.collected: Counter[str] = Counter()  # by device
         self._is_counting = False  # set-up has thousands of collections, and is not judged
         self._before: list[tuple[TensorProbe, int]] = []
@@ -82,7 +104,7 @@ class Collector:
             Collector._has_frozen = True
             reveal_frozen_objects()
             gc.freeze()
-        self._callback = cpu_probe().passing_on_errors(self._on_collection)
+        self._callback = passing_on_errors(self._on_collection)
         gc.callbacks.append(self._callback)
 
     def close(self) -> None:

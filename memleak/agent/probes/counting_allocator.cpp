@@ -105,7 +105,7 @@ struct State {
   std::mutex lock;  // whoever holds it never waits for the GIL
   Pages pages;
   Blocks blocks{{256, Block(), &pages}};
-  int64_t live = 0, peak = 0;
+  int64_t live = 0, peak = 0, allocations = 0;
   int64_t read_peak = 0, read_turnover = 0;  // as last read
   std::array<int64_t, 5> last_step{};        // its counters, until anything else is read
   std::pmr::unsynchronized_pool_resource pool{&pages};
@@ -187,6 +187,7 @@ void remember(void* address, int64_t size, bool is_new) {
   Guard guard(state.lock);
   int64_t stack = trace.is_on && is_new && state.layout.previous ? current_stack() : 0;
   state.blocks.add({address, size, uint32_t(stack), state.ages.add()});
+  state.allocations += is_new;
   if (stack) trace.bytes_by_stack[stack] += size;
   state.peak = std::max(state.peak, state.live += size);
   if (trace.is_on && state.live > trace.peak) trace.peak = state.live, trace.peak_unsaved = true;
@@ -317,17 +318,20 @@ extern "C" {
 int memleak_is_installed() { return c10::GetCPUAllocator() == counting; }
 
 int memleak_install() {
-  if (inner) return memleak_is_installed();
-  if (!c10::GetCPUAllocator()->raw_deleter()) return 0;
-  wrap(c10::GetCPUAllocator());
-  emulator_is_computing = reinterpret_cast<bool* (*)()>(dlsym(RTLD_DEFAULT, "memleak_emulator_computing"));
-  auto in_child = [] { trace.is_on = false, state.lock.unlock(); };
-  pthread_atfork([] { state.lock.lock(); }, [] { state.lock.unlock(); }, in_child);
+  if (inner && inner != c10::GetCPUAllocator()) return memleak_is_installed();
+  if (!inner) {
+    if (!c10::GetCPUAllocator()->raw_deleter()) return 0;
+    wrap(c10::GetCPUAllocator());
+    emulator_is_computing = reinterpret_cast<bool* (*)()>(dlsym(RTLD_DEFAULT, "memleak_emulator_computing"));
+    auto in_child = [] { trace.is_on = false, state.lock.unlock(); };
+    pthread_atfork([] { state.lock.lock(); }, [] { state.lock.unlock(); }, in_child);
+  }
   if (inner == c10::GetDefaultCPUAllocator()) take_over_default();
   c10::SetCPUAllocator(counting, 1);
   return memleak_is_installed();
 }
 
+// The blocks that it has handed out are still counted as they go, so it can be installed again.
 void memleak_uninstall() {
   std::memcpy(static_cast<void*>(inner), &inner_vtable, sizeof inner_vtable);
   c10::SetCPUAllocator(inner, 1);
@@ -372,6 +376,11 @@ int64_t memleak_oldest_since(int64_t first) {
 }
 
 int64_t memleak_freed_here() { return freed_here; }
+
+int64_t memleak_allocations() {
+  Guard guard(state.lock);
+  return state.allocations;
+}
 
 void memleak_set_layout(const Layout* layout) {
   Guard guard(state.lock);

@@ -48,6 +48,9 @@ class HostTensorProbe(TensorProbe):
         """Return it as a callback for the cycle collector whose exceptions are not lost, where possible."""
         return callback
 
+    def uninstall(self) -> None:
+        """Give torch its own allocator back."""
+
 
 class CountingProbe(HostTensorProbe):
     name = "counting-allocator"
@@ -56,7 +59,7 @@ class CountingProbe(HostTensorProbe):
         super().__init__()
         self._library = library = load_library(_SOURCE, lambda: [*installed_torch().flags("c10"), "-ldl"])
         number, pointer = ctypes.c_int64, ctypes.c_void_p
-        declare(library, ["freed_here"])
+        declare(library, ["freed_here", "allocations"])
         declare(library, ["oldest_since"], number)
         declare(library, ["adopt", "disown"], pointer)
         declare(library, ["try_layout"], pointer, pointer, number)
@@ -121,6 +124,14 @@ class CountingProbe(HostTensorProbe):
 
     def freed_bytes(self) -> int:
         return int(self._library.memleak_freed_here())
+
+    def allocations(self) -> int:
+        return int(self._library.memleak_allocations())
+
+    def uninstall(self) -> None:
+        atexit.unregister(self._library.memleak_set_layout)
+        self._library.memleak_set_layout(None)
+        self._library.memleak_uninstall()
 
     def blind_spot(self) -> str | None:
         return None if self._library.memleak_is_installed() else "Another CPU allocator replaced memleak's."

@@ -1,5 +1,6 @@
 """Tensor bytes on a GPU, from the caching allocator. Reading them needs no synchronisation."""
 
+import contextlib
 import functools
 import mmap
 import os
@@ -14,6 +15,7 @@ from memleak.agent.probes.cuda_events import AllocatorEvents
 from memleak.agent.probes.cuda_history import history, is_native, take_snapshot
 from memleak.agent.probes.cuda_pools import PrivatePools
 from memleak.agent.probes.nvml import DriverMemory, managed_bytes
+from memleak.model.results import Holder
 from memleak.snapshots.contents import Snapshot
 from memleak.system.files import replacing
 from memleak.system.native.compiler import BuildError
@@ -82,7 +84,6 @@ class CudaProbe(TensorProbe):
         super().__init__()
         self.index = index
         self.device = f"cuda:{index}"
-        self._driver: DriverMemory | None = None
         self._pools = PrivatePools(index)
         self._refusal: str | None = None
         self._backend: str | None = None
@@ -161,13 +162,26 @@ class CudaProbe(TensorProbe):
             counters |= {"private_pool": pools.reserved, "private_idle": pools.idle}
             counters["inactive_split"] -= pools.inactive_split
         if self.is_in_use():
-            if self._driver is None:
-                uuid = getattr(torch.cuda.get_device_properties(self.index), "uuid", None)
-                self._driver = DriverMemory(uuid)
             counters |= self._driver.outside_allocator(reserved)
             if (managed := managed_bytes(self.index)) is not None:
                 counters["managed"] = managed
         return counters
+
+    @functools.cached_property
+    def _driver(self) -> DriverMemory:
+        return DriverMemory(getattr(torch.cuda.get_device_properties(self.index), "uuid", None))
+
+    def other_processes(self) -> list[Holder]:
+        return self._driver.other_processes(_current(self._stats(), "reserved_bytes"))
+
+    def room(self) -> tuple[int, int, int]:
+        """Return what the allocator has reserved, what is unused between its blocks, and what it may add."""
+        stats, (free, total) = self._stats(), torch.cuda.mem_get_info(self.index)
+        reserved = _current(stats, "reserved_bytes")
+        idle = self._pools.read(stats).idle if self._backend == "native" else 0  # which only a graph can use
+        with contextlib.suppress(RuntimeError, AttributeError):  # not every torch and backend has a limit
+            free = min(free, int(total * torch.cuda.get_per_process_memory_fraction(self.index)) - reserved)
+        return reserved, reserved - _current(stats, "allocated_bytes") - idle, max(0, free)
 
     def other_metrics(self) -> dict[str, int]:
         stats = self._stats()

@@ -28,6 +28,22 @@ def cpu_probe(*, may_have_tensors: bool = True) -> HostTensorProbe:
     return _installed[0]
 
 
+def is_installed() -> bool:
+    return bool(_installed)
+
+
+def uninstall() -> None:
+    """Take the CPU's probe out of a process that goes on unmeasured."""
+    _probes.pop("cpu", None)
+    while _installed:
+        _installed.pop().uninstall()
+
+
+def allocations() -> int:
+    """Return a count that rises whenever a tensor is allocated, on any device whose probe can tell."""
+    return sum(probe.allocations() or 0 for probe in (cpu_probe(), *started_probes()))
+
+
 def _install(may_have_tensors: bool) -> HostTensorProbe:
     try:
         probe: HostTensorProbe = CountingProbe()

@@ -35,14 +35,14 @@ class Sampler:
         self.host = HostProbe()
         self.recorded: dict[str, float] = {}
         self.usage: dict[str, TensorUsage] = {}
-        self.collector, self.holes = Collector([]), FilledHoles()
+        self.collector, self.holes = Collector(registry.cpu_probe().passing_on_errors), FilledHoles()
         self._fresh: FreshBytes | None = None
         self._carried: dict[str, Column] = {}  # by device
         self._own_heaps, self._last_heaps, self._heaps_before, self._heaps_after = (
             array("q", [0] * len(self.host.heaps)) for _ in range(4)
         )
         for probe in (registry.probe_for(device), *registry.probes_in_use()):
-            self._follow(probe, is_late=capture.status.child is not None)
+            self._follow(probe, is_late=capture.status.child is not None or capture.plan.is_attached)
         self.restart()
 
     def restart(self) -> None:

@@ -6,6 +6,7 @@ from memleak.capture.column import Column
 from memleak.capture.file import UNSET, Capture
 
 _CAPACITY, SLOW_CAPACITY = 4096, 1024
+_SET_UP_SAMPLES = 2  # one comes before the first step, which in a script takes in all of set-up
 _PEAK, _STEP_PEAK, _SETUP_PEAK, _RESIDENT = range(4)  # in the order of PEAK_METRICS
 
 
@@ -37,6 +38,16 @@ class TensorUsage:
         self.gauges[_SETUP_PEAK] = max(self.gauges[_SETUP_PEAK], self.gauges[_PEAK])
         self.gauges[_PEAK] = self.gauges[_STEP_PEAK] = UNSET
         self.moved_at = 0  # the last step that changed the live bytes
+        self._samples = self._highest_rise = 0
+
+    @property
+    def usual_rise(self) -> int:
+        """The most that a step has needed above the end of the one before, or 0 while there are too few."""
+        return self._highest_rise if self._samples > _SET_UP_SAMPLES else 0
+
+    def rise_so_far(self) -> int:
+        """Return what this step holds now, above the end of the one before."""
+        return self.level()[1] - self.live
 
     @property
     def peak(self) -> int:
@@ -77,7 +88,9 @@ class TensorUsage:
         before = self.live
         live, self.blocks = self.note_peak(step)
         self.live = self.gauges[_RESIDENT] = live
-        self.is_level = live == before
+        self.is_level, self._samples = live == before, self._samples + 1
+        if self.last_peak - before > self._highest_rise and self._samples > _SET_UP_SAMPLES:
+            self._highest_rise = self.last_peak - before
         if not self.is_level:
             self.moved_at = step
         self._sizes.add(step, live)

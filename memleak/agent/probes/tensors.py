@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
-import gc
+import math
+import time
 from collections.abc import Callable, Iterator
 from itertools import compress
 from typing import Any, TypeVar
 
 import torch
 
+from memleak.agent.probes.collector import Collector, unfrozen_objects
+from memleak.system.threads import wait_for_backward
+
 T = TypeVar("T")
 _BASE: Any = torch._C.TensorBase
 _FUNCTION_CONTEXT: Any = torch._C._FunctionBase
+_BACKWARD_SECONDS = 5
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
@@ -46,6 +51,22 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
             return []
 
 
+class _Graphs:
+    """A backward pass frees saved tensors and sets gradients without the GIL, so this waits for its end."""
+
+    given_up_at = -math.inf  # on a pass that takes long, so that not each node waits for it
+
+    @classmethod
+    def are_at_rest(cls) -> bool:
+        if torch._C._current_graph_task_id() >= 0:  # the pass waits for this very thread
+            return True
+        patience = _BACKWARD_SECONDS * (time.monotonic() - cls.given_up_at > 10 * _BACKWARD_SECONDS)
+        is_over = wait_for_backward(patience)
+        if patience and not is_over:
+            cls.given_up_at = time.monotonic()
+        return is_over
+
+
 def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
     """Return the references that a tensor keeps in C++, where the garbage collector cannot see them."""
     links: list[tuple[str, Any]] = []
@@ -54,7 +75,7 @@ def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
         links.append(("._base", _BASE._base.__get__(tensor)))
         node = _BASE.grad_fn.__get__(tensor)
         links.append((".grad_fn", node))
-        if node is None or _BASE.retains_grad.__get__(tensor):
+        if (node is None or _BASE.retains_grad.__get__(tensor)) and _Graphs.are_at_rest():
             links.append((".grad", _BASE.grad.__get__(tensor)))
     return [(label, target) for label, target in links if target is not None]
 
@@ -67,6 +88,8 @@ def _saved_names(kind: type) -> list[str]:
 def node_links(node: Any) -> list[tuple[str, Any]]:
     """Return the nodes, saved values and leaf that an autograd node keeps alive."""
     links: list[tuple[str, Any]] = []
+    if not _Graphs.are_at_rest():
+        return links
     with contextlib.suppress(RuntimeError):  # the context of a custom Function can outlive its node
         links += [("next", following) for following, _ in node.next_functions]
     if type(node).__name__ == "AccumulateGrad":
@@ -96,7 +119,8 @@ def _subclasses(base: type) -> list[type]:
 def existing_storages(kind: str = "cpu") -> Iterator[torch.UntypedStorage]:
     """Yield the storages that exist on one kind of device, with those of gradients and saved activations."""
     kinds = (torch.Tensor, torch.UntypedStorage)
-    objects = gc.get_objects()
+    Collector.thaw()
+    objects = unfrozen_objects()
     wanted = {id(one) for base in kinds for one in _subclasses(base)}  # far quicker than asking each object
     pending: list[Any] = [*compress(objects, map(wanted.__contains__, map(id, map(type, objects))))]
     del objects

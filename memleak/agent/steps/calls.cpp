@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <initializer_list>
+#include <utility>
 
 using Entry = void* (*)(void* function, void* const* arguments, size_t count, void* keywords);
 
@@ -29,11 +30,12 @@ struct Observed {
   void* function;
   Entry entry;
   void* listener;  // null once it is no longer observed
-  bool is_outermost_only, is_running;
+  bool is_outermost_only;  // which holds for one function at most
 };
 
 auto& observed = *new std::deque<Observed>;  // never destroyed: daemon threads outlive statics
 void* set_eval_frame;                        // of torch.compile, which would compile the listener
+thread_local bool is_inside;                 // that function
 
 Entry& entry_of(void* function) {
   constexpr int kOffsetOfEntry = 56;  // tp_vectorcall_offset
@@ -74,10 +76,10 @@ bool tell(void* listener, void* result, void* const* arguments, long count) {
 
 void* call(void* function, void* const* arguments, size_t count, void* keywords) {
   Observed& one = *find(function);
-  if (one.is_running) return one.entry(function, arguments, count, keywords);
-  one.is_running = one.is_outermost_only;
+  const bool hides_inner = one.is_outermost_only;
+  if (hides_inner && std::exchange(is_inside, true)) return one.entry(function, arguments, count, keywords);
   void* result = one.entry(function, arguments, count, keywords);
-  one.is_running = false;
+  if (hides_inner) is_inside = false;
   long positional = count << 1 >> 1;  // the top bit is a flag
   if (!result || !one.listener || !positional) return result;
   if (tell(one.listener, result, arguments, positional + (keywords ? PyTuple_Size(keywords) : 0))) return result;
@@ -96,7 +98,7 @@ void memleak_observe_calls(void* function, void* listener, int64_t is_outermost_
   if (!one) Py_IncRef(function), one = &observed.emplace_back(Observed{function, entry_of(function)});
   void* earlier = one->listener;
   Py_IncRef(listener);
-  *one = {function, one->entry, listener, bool(is_outermost_only), false};
+  *one = {function, one->entry, listener, bool(is_outermost_only)};
   set_entry(function, listener ? call : one->entry);
   Py_DecRef(earlier);
 }

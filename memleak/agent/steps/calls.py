@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memleak.agent.diagnosis.walk import in_flight
+from memleak.agent.step_kinds import optimizer_classes
 from memleak.system.native.cache import declare, load_library
 from memleak.system.native.compiler import BuildError
 
@@ -64,6 +66,11 @@ class Calls(contextlib.ExitStack):
             _library().memleak_observe_calls(function, id(tell), is_outermost_only)
             self.callback(_library().memleak_observe_calls, function, None, False)
 
+    def of_method(self, function: object, listener: Callable[[Any], None]) -> None:
+        """Report the owner of a special method, such as `__init__`. Without a compiler nothing is."""
+        if _library():
+            self._observe(function, _telling(listener, None))
+
     def of_modules(
         self,
         listener: Callable[[Module], None],
@@ -71,22 +78,20 @@ class Calls(contextlib.ExitStack):
         *,
         is_outermost_only: bool,
     ) -> None:
-        tell, original, depth = _telling(listener, short_way), Module.__call__, 0
+        tell, original, inside = _telling(listener, short_way), Module.__call__, set[int]()
         if _library():
             self._observe(Module._wrapped_call_impl, tell, is_outermost_only=is_outermost_only)
             return
 
         def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal depth
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or (thread := threading.get_ident()) in inside:
                 return original(module, *args, **kwargs)
-            depth += is_outermost_only
+            inside.update([thread] * is_outermost_only)
             try:
                 result = original(module, *args, **kwargs)
             finally:
-                depth -= is_outermost_only
-            if not depth:
-                tell(result, module, *args, *kwargs.values())
+                inside.discard(thread)
+            tell(result, module, *args, *kwargs.values())
             return result
 
         Module.__call__ = call  # type: ignore[method-assign]
@@ -118,7 +123,3 @@ class Calls(contextlib.ExitStack):
             self._observe(inspect.unwrap(function), introduce)
         for kind in optimizer_classes():
             meet(kind)
-
-
-def optimizer_classes(kind: type[Optimizer] = Optimizer) -> list[type[Optimizer]]:
-    return [kind, *(below for child in kind.__subclasses__() for below in optimizer_classes(child))]

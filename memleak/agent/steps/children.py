@@ -1,30 +1,30 @@
-"""Has each child of a measured process record a capture of its own, under fork, forkserver and spawn."""
+"""Has each child of a measured process record a capture of its own, however it was started."""
 
 import contextlib
 import functools
 import multiprocessing
 import os
-import pickle
 import re
 import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import wrapt
 
+from memleak.agent.listener import Listener
 from memleak.agent.probes.collector import Collector, reveal_frozen_objects
-from memleak.agent.steps.kinds import Priority, StepKind
+from memleak.agent.step_kinds import Priority, StepKind
 from memleak.agent.steps.watcher import Watcher
 from memleak.capture.file import is_supervised
-from memleak.capture.folder import Folder
+from memleak.capture.job import Job
+from memleak.capture.orders import Action
 from memleak.capture.records import Child, Plan, Role, Status
 from memleak.model.results import UNDECIDED, Result
-from memleak.system.stacks import claim_as_user_code, claimed_files
-from memleak.system.tasks import IMPORT_MEMLEAK
+from memleak.system.stacks import claimed_files
 
 if TYPE_CHECKING:
     from memleak.agent.session import Session
@@ -40,51 +40,44 @@ _PAUSES = StepKind(Priority.PAUSE, "calls of time.sleep()")
 # The measurement of this process, which a forked child inherits and must end.
 inherited = contextlib.ExitStack()
 _watchers: list[Watcher] = []  # that of this process, if it is a child
+_jobs: list[Job] = []  # the one that this process is part of
 
 
-def follow_children(plan: Plan, folder: Folder) -> None:
-    """Call once in a measured process. What it forks follows its own children in turn."""
+def is_armed() -> bool:
+    return bool(_jobs)
+
+
+def follow_children(job: Job) -> None:
+    """Call in a measured process. A fork inherits the job, and any other child gets it in its environment."""
     reveal_frozen_objects()
-    settings = replace(plan.settings, steps=None, device="auto")
-    plan = Plan(plan.name, settings, plan.subject, Role.HELPER, rank=plan.rank)
-    os.register_at_fork(after_in_child=lambda: _after_fork(plan, folder))
-
-    def with_start(call: Callable[..., dict[str, Any]], _: object, args: Any, kwargs: Any) -> dict[str, Any]:
-        start = _StartOnArrival(pickle.dumps((plan, folder, claimed_files)))
-        return call(*args, **kwargs) | {"memleak": start}
-
-    wrapt.wrap_function_wrapper("multiprocessing.spawn", "get_preparation_data", with_start)
+    _jobs[:] = [replace(job, user_files=frozenset(claimed_files))]
+    _jobs[0].export()
+    end_in_forks()
 
 
-@dataclass(frozen=True)
-class _StartOnArrival:
-    """Goes with what multiprocessing sends to a new interpreter, and starts the measurement as it is read."""
-
-    arguments: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        code = f"{IMPORT_MEMLEAK}; from {__name__} import after_spawn; after_spawn(arguments)"
-        return exec, (code, {"arguments": self.arguments})
+@functools.cache
+def end_in_forks() -> None:
+    os.register_at_fork(after_in_child=_after_fork)
 
 
-def after_spawn(arguments: bytes) -> None:
-    plan, folder, files = pickle.loads(arguments)
-    for file in files:
-        claim_as_user_code(file)
-    follow_children(plan, folder)
-    _watch_child(plan, folder)
-
-
-def _after_fork(plan: Plan, folder: Folder) -> None:
+def _after_fork() -> None:
     with contextlib.suppress(Exception):  # another thread may have been in the middle of a sample
         inherited.close()
-    Collector.freeze_inherited()
-    _watch_child(plan, folder)
+    if _jobs:
+        Collector.freeze_inherited()
+        # Whoever started the program that forks may be torch itself, whose compiler has workers too.
+        watch_child(_jobs[0], marks_waits="torch/_inductor/" not in sys.argv[0] if sys.argv else True)
 
 
-def _watch_child(plan: Plan, folder: Folder) -> None:
-    """Wait for this child's first step. Most children take none, so nothing is opened before."""
-    parents_process = multiprocessing.current_process()
+def watch_child(job: Job, *, marks_waits: bool) -> None:
+    """Wait for this child's first step. Most children take none, so nothing is opened before.
+
+    In one that `marks_waits`, each batch or task is a step, as long as no model runs.
+    """
+    parents_process, folder, outer = multiprocessing.current_process(), job.parent or job.folder, job.plan
+    settings = replace(outer.settings, steps=None, device="auto")
+    plan = Plan(outer.name, settings, outer.subject, Role.HELPER, rank=outer.rank)
+    plan = replace(plan, counts_requests=outer.counts_requests, has_reduced_card=outer.has_reduced_card)
 
     def open_session() -> "Session":
         from memleak.agent.session import Session
@@ -97,15 +90,30 @@ def _watch_child(plan: Plan, folder: Folder) -> None:
             watcher.unhook()  # its transforms may be modules
         status = Status(Result(plan.name, UNDECIDED), child=Child(name, group, time.monotonic_ns()))
         capture = folder.new_capture(plan, status, f"child-{os.getpid()}-{time.monotonic_ns()}.capture")
-        return inherited.enter_context(Session(capture, "cpu"))
+        session = inherited.enter_context(Session(capture, "cpu"))
+        if plan.counts_requests:
+            record = session.shortages.on_host_nearly_full
+            Listener({Action.RECORD_HOST: lambda _: record(), Action.ATTACH: lambda _: folder.path}).start()
+        return session
 
-    watcher = Watcher(open_session, None, None)
+    def attach(_: object) -> None:
+        from memleak.agent.out_of_memory import refusals
+
+        watcher.attach()
+        if not plan.has_reduced_card:  # a card may fill before the first step
+            inherited.enter_context(
+                refusals.telling(lambda *said: watcher.start().shortages.on_refusal(*said))
+            )
+
+    watcher = Watcher(open_session, plan)
     _watchers[:] = [watcher]
     if is_supervised(folder.path) is False:  # measuring has ended
         watcher.fault = "nobody supervises it"
+    inherited.callback(watcher.unhook)
     inherited.callback(watcher.stop, 0)
-    _mark_steps()
-    wrapt.register_post_import_hook(watcher.guarded()(lambda _: watcher.attach()), "torch")
+    if marks_waits:
+        _mark_steps()
+    wrapt.register_post_import_hook(watcher.guarded()(attach), "torch")
 
 
 @functools.cache

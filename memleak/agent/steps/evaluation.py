@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from memleak.agent.step_kinds import StepKind
 from memleak.capture.records import Stop
 from memleak.system.stacks import Stack, is_user_file, stack_of
 
@@ -36,7 +37,7 @@ class Evaluations:
         if not self._training or self._steps >= _FEWEST_CALLS:
             self._training, self._steps = stack_of(sys._getframe())[::-1], 0
 
-    def after_call(self, label: str, calls: int) -> None:
+    def after_call(self, kind: StepKind, calls: int) -> None:
         """It is told only of the calls beyond those that a step usually makes."""
         if self._session:
             self._session.step_done()
@@ -44,7 +45,7 @@ class Evaluations:
             self._stack = tuple(frame for frame in stack_of(sys._getframe()) if is_user_file(frame[0]))
         elif self._stack is not None and calls > _FEWEST_CALLS + 2 * self._longest.get(self._stack, 0):
             self._session = self._open(self._name(), self._shared_depth())
-            self._session.count_as(label, runs_model=True, are_calls=True)
+            self._session.count_as(kind)
 
     def _name(self) -> str:
         places = (f" at {file.rpartition('/')[2]}:{line}" for file, line, _ in self._stack or ())

@@ -7,18 +7,13 @@ from typing import Any
 
 import torch
 
-from memleak.agent.steps.calls import Calls, optimizer_classes
+from memleak.agent.step_kinds import Priority, StepKind
+from memleak.agent.steps.calls import Calls
 from memleak.agent.steps.counts import CallCounts
-from memleak.agent.steps.kinds import Priority, StepKind
 
 _OPTIMIZER_STEPS = StepKind(Priority.OPTIMIZER, "optimizer steps")
 _graph_task, _NO_TASK = torch._C._current_graph_task_id, -1  # of the backward pass that is running
 _next_node = torch._C._autograd._get_sequence_nr
-
-
-def has_optimizer() -> bool:
-    """torch hooks the `step` of each optimizer class when it is first instantiated."""
-    return any(getattr(kind.step, "hooked", False) for kind in optimizer_classes())
 
 
 class ClassCalls(Calls):
@@ -51,6 +46,10 @@ class StepFinder(Calls):
         self.of_modules(self._after_forward, self._take_usual_forward, is_outermost_only=True)
         self.of_optimizers(self._after_optimizer, self._take_usual_step)
 
+    @property
+    def leader(self) -> torch.nn.Module | None:
+        return self._leader() if self._leader else None
+
     def _take_usual_forward(self, module: torch.nn.Module) -> bool:
         calls, leader = self._calls, self._leader
         if calls.now >= calls.repeated or self._rivals or not leader or leader() is not module:
@@ -70,14 +69,15 @@ class StepFinder(Calls):
         return is_taken
 
     def _after_forward(self, module: torch.nn.Module) -> None:
-        if _graph_task() == _NO_TASK:  # where it is recomputation
+        # In a backward pass it is recomputation, and a replica runs on one of DataParallel's threads.
+        if _graph_task() == _NO_TASK and "_is_replica" not in vars(module):
             self._has_forward = True
             if self._leads(module):
                 self._on_step(self._kind)
 
     def _leads(self, module: torch.nn.Module) -> bool:
         """A loop may call several modules, such as a model and a loss. Only one of them is counted."""
-        leader = self._leader() if self._leader else None
+        leader = self.leader
         if leader is not module:
             label = f"forward calls of {type(module).__name__}"
             is_alike, is_new = label == self._kind.label, id(module) not in self._seen

@@ -4,7 +4,6 @@ import ast
 import builtins
 import importlib.util
 import os
-import re
 import signal
 import sys
 import types
@@ -74,8 +73,6 @@ def locate(target: str, arguments: Sequence[str], *, is_module: bool) -> Script:
         refuse_notebook(target)
         sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
         script = Script(target, os.path.abspath(target), [target, *arguments], None)
-    elif re.fullmatch(r"python[\d.]*", os.path.basename(target)):
-        raise UsageError(f"Leave out {target!r}: memleak runs the script itself, with its own Python.")
     else:
         neighbours = [str(file) for file in Path(target).parent.glob("*.py")]
         raise UsageError(f"There is no script {target!r}. {suggest(target, neighbours)}")

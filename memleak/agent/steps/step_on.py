@@ -1,9 +1,11 @@
 """`--step-on`: makes each call of a chosen function or module class a step."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from memleak.workload import is_being_compiled
 
 _Definition = ast.FunctionDef | ast.ClassDef
 on_return: list[Callable[[], None]] = []
+awaited: list[tuple[str, str]] = []  # a module, and a name in it
 
 
 def counted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,6 +66,27 @@ def instrument(name: str, tree: ast.Module, script_file: str) -> str | None:
         name = f"{Path(place).stem}:{inner}"
     _patch(name)
     return None
+
+
+def instrument_running(name: str) -> str | None:
+    """As `instrument`, in a program that is already running. The function gets its wrapper once it exists."""
+    place, _, inner = name.rpartition(":")
+    if not place and inner.isidentifier() and inner[0].isupper():
+        return inner
+    script = Path(getattr(sys.modules["__main__"], "__file__", ""))
+    is_own = place in ("", "__main__") or Path(place).absolute() == script.absolute()
+    awaited[:] = [("__main__" if is_own else Path(place).stem if place.endswith(".py") else place, inner)]
+    return None
+
+
+def patch_awaited() -> bool:
+    """Wrap the function that `instrument_running` waits for, if it is there. Say whether it is not yet."""
+    for module, inner in awaited:
+        with contextlib.suppress(UsageError):
+            if module in sys.modules:
+                _patch(f"{module}:{inner}")
+                awaited.clear()
+    return bool(awaited)
 
 
 def _definitions(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, _Definition]]:

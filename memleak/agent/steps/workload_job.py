@@ -26,6 +26,7 @@ from memleak.agent.steps.watcher import StopScript
 from memleak.agent.supervised import open_capture, refuse
 from memleak.capture.file import Capture
 from memleak.capture.folder import Folder
+from memleak.capture.job import Job as MeasuredJob
 from memleak.capture.records import Plan, Stop
 from memleak.system.errors import UsageError
 from memleak.targets import Job
@@ -65,9 +66,13 @@ def work(plan: Plan, folder: Folder, job: Job) -> None:
 def work_on_script(plan: Plan, folder: Folder, home: Path, arguments: list[str], is_module: bool) -> None:
     """Run a script under a workload's conditions, so that two runs can be compared."""
     os.chdir(home)
+    make_repeatable(plan)
+    run_script(plan, folder, arguments, is_module)
+
+
+def make_repeatable(plan: Plan) -> None:
     _seed(plan.settings.seed)
     torch.set_num_threads(plan.settings.threads)
-    run_script(plan, folder, arguments, is_module)
 
 
 def _seed(seed: int) -> None:
@@ -104,9 +109,10 @@ def _measure(capture: Capture, folder: Folder, job: Job) -> None:
         refuse(capture, missing, is_skipped=True)
         return
     plan, device = _prepare(capture.plan, job)
-    follow_children(plan, folder)
+    follow_children(for_children := MeasuredJob(plan, folder, folder, has_programs=False))
     _seed(plan.settings.seed)
     function = getattr(loading.import_source(job.source), job.function or "")
+    follow_children(for_children)  # which now learn of the workload's file
     torch_device = torch.device("sim:0" if device == "sim" else device)
     offered = {"device": torch_device, "tmp_path": job.scratch / "tmp_path"}
     arguments = loading.arguments_for(function, plan.name, offered, job.varied)

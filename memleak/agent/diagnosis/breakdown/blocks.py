@@ -55,7 +55,11 @@ def _phase(context: Context) -> str:
         return "backward"
     if context.modules or context.has_graph:  # even in an optimizer's closure
         return "forward"
-    for file, _, function in context.stack:
+    return phase_outside_model(context.stack)
+
+
+def phase_outside_model(stack: Stack) -> str:
+    for file, _, function in stack:
         if function == "state_dict" or (function in _SAVES and _SAVING.search(file)):
             return "save"
         if "torch/optim/" in file or file.endswith("torch/amp/grad_scaler.py"):

@@ -1,8 +1,9 @@
-"""What is alive after an out-of-memory error in a run that kept no journal. It has no lines."""
+"""What is alive as memory runs out, in a run that kept no journal. It has no lines."""
 
 from collections import Counter
 from typing import Any
 
+from memleak.agent.diagnosis.breakdown.blocks import phase_outside_model
 from memleak.agent.diagnosis.breakdown.owners import Owners
 from memleak.agent.diagnosis.breakdown.views import Key, breakdown_of
 from memleak.agent.probes.base import TensorProbe
@@ -28,19 +29,16 @@ def _in_graphs(objects: list[Any]) -> set[int]:
     return addresses
 
 
-def _phase(stack: Stack) -> str:
+def phase_of(stack: Stack) -> str:
     if any(function == "_engine_run_backward" for _, _, function in stack):
         return "backward"
-    for file, _, function in stack:
-        if function == "_call_impl":
-            return "forward"
-        if "torch/optim/" in file:
-            return "optimizer"
-    return "other"
+    return (
+        "forward" if any(function == "_call_impl" for _, _, function in stack) else phase_outside_model(stack)
+    )
 
 
 def remains_of(probe: TensorProbe, stack: Stack) -> Breakdown:
-    """Call while the exception holds its frames. `stack` is where it was raised."""
+    """Call at that moment, or while the exception holds its frames. `stack` is where it happened."""
     objects, owners = all_objects(), Owners()
     owners.find(objects)
     labels = dict.fromkeys(_in_graphs(objects), ("activations", ""))
@@ -49,4 +47,4 @@ def remains_of(probe: TensorProbe, stack: Stack) -> Breakdown:
     for block in probe.blocks():
         category, module = labels.get(block.address, ("other", ""))
         sizes[category, module, None] += block.size
-    return breakdown_of(sizes, _phase(stack), "after-out-of-memory")
+    return breakdown_of(sizes, phase_of(stack), "after-out-of-memory")

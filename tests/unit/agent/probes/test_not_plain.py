@@ -8,7 +8,7 @@ from memleak.agent.probes.not_plain import NotPlainCounter
 
 @pytest.fixture
 def counter():
-    collector, counter = Collector([]), NotPlainCounter()
+    collector, counter = Collector(lambda callback: callback), NotPlainCounter()
     gc.disable()
     yield counter
     gc.enable()

@@ -1,0 +1,1 @@
+"""Records the moment at which memory runs out."""
