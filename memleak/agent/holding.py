@@ -1,6 +1,7 @@
 """Who holds this process's tensors now."""
 
-import gc
+import os
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from memleak.model.results import HOLDERS, UNDECIDED, Result, Table, decide
 from memleak.system.garbage import collector_paused
 from memleak.system.threads import others_held
 
+_UNNAMED = "no name: C++, a call that is running, or garbage that has not been collected yet"
 Sizes = dict[int, int]  # of blocks, by address
 
 
@@ -24,24 +26,30 @@ def live_blocks(probes: Iterable[TensorProbe]) -> list[tuple[Result, Sizes]]:
     return [(draft_for(HOLDERS, probe), sizes) for probe, sizes in found]
 
 
-def holders_of(draft: Result, sizes: Sizes) -> Result:
+def holders_of(draft: Result, sizes: Sizes, *, is_running: bool = False) -> Result:
+    """In a program that `is_running`, no garbage has been collected first."""
     if draft.device == "cpu":  # mapped, shared and borrowed memory does not come from torch's allocator
         sizes = sizes | {storage.data_ptr(): storage.nbytes() for storage in existing_storages()}
-    found = find_holders(sizes).holders if sizes else []
-    table = Table("Live bytes by holder", ["holder", "live_bytes"], [[one.path, one.bytes] for one in found])
+    found = find_holders(sizes, unnamed=_UNNAMED if is_running else None).holders if sizes else []
+    title = "Live bytes by holder" + f" on {draft.device}" * is_running
+    table = Table(title, ["holder", "live_bytes"], [[one.path, one.bytes] for one in found])
     draft = replace(draft, holders=found, tables=[table], metrics={"resident_bytes": sum(sizes.values())})
     return with_emulation(decide(draft), omissions_so_far())
 
 
 def holders_on_each_device() -> list[Result]:
     """Call it on a thread of memleak's. A process that is not measured keeps its own CPU allocator."""
-    with others_held():
-        if gc.isenabled():  # or the program has its own times for that
-            gc.collect()
-        with collector_paused():
-            if registry.is_installed():
-                devices = live_blocks(registry.probes_in_use())
-            else:
-                devices = live_blocks(one for one in registry.started_probes() if one.is_in_use())
-                devices.append((Result(HOLDERS, UNDECIDED, device="cpu"), {}))
-            return [holders_of(draft, sizes) for draft, sizes in devices if sizes or draft.device == "cpu"]
+    with others_held(), collector_paused():
+        if registry.is_installed():
+            devices = live_blocks(registry.probes_in_use())
+        else:
+            devices = live_blocks(one for one in registry.started_probes() if one.is_in_use())
+            devices.append((Result(HOLDERS, UNDECIDED, device="cpu"), {}))
+        found = [
+            holders_of(one, sizes, is_running=True) for one, sizes in devices if sizes or one.device == "cpu"
+        ]
+    script = "".join(getattr(sys, "argv", [])[:1]) or "python"
+    return [
+        replace(found[0], notes=[*found[0].notes, f"This is {script} (process {os.getpid()})."]),
+        *found[1:],
+    ]

@@ -64,7 +64,7 @@ def examine(recording: Recording) -> Examined:
     elif not findings and steps >= least and unsure:
         doubts += [f"{suspect.subject} {suspect.trend.doubt}." for suspect in unsure]
         doubts.append(_how_to_run(4 * steps, recording))
-    doubts += status.doubts
+    doubts += [*status.doubts, *_stepless_work(recording)]
     if steps < (settings.steps or 0):
         doubts.append(f"Only {steps:,} of the {settings.steps:,} steps ran.")
     if recording.plan.has_reduced_card:  # `fit` says itself how far a run went
@@ -84,6 +84,14 @@ def examine(recording: Recording) -> Examined:
     return replace(draft, findings=findings, notes=notes + status.facts.notes + cases.folds), list(
         dict.fromkeys(doubts)
     )
+
+
+def _stepless_work(recording: Recording) -> Iterator[str]:
+    """What a job does at its end, such as working out a score, counts only if that was most of the job."""
+    status, seconds = recording.status, recording.status.progress.stepless_seconds
+    if seconds and (status.stop is not Stop.ENDED or 2 * seconds > status.progress.seconds):
+        yield f"It worked for {seconds:,} s after its {status.facts.counted}, which was not judged."
+        yield "Name a function of that work with --step-on, or call memleak.step() in its loop."
 
 
 def _has_slow_steps(recording: Recording) -> bool:

@@ -3,9 +3,11 @@
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
+from memleak.analysis.trend import LEAST_STEPS
 from memleak.capture.file import Recording
-from memleak.capture.kinds import fragmentation_hint
+from memleak.capture.kinds import TENSOR, fragmentation_hint
 from memleak.capture.records import Cause, Ending, Plan, Shortage
 from memleak.model.results import COUNTED_RESOURCES, Finding, Reason, Result
 from memleak.model.units import format_bytes
@@ -68,6 +70,11 @@ def _with_finding(draft: Result, recording: Recording, shortage: Shortage, plan:
         findings = [one for one in findings if one.kind != "growth"]  # a model that is being built
     leaks = [one for one in findings if _fills(one, shortage.device)]
     leaked = sum(one.per_step or 0 for one in leaks) * status.progress.taken
+    if shortage.device != "host":
+        floors = next(
+            (one.values for one in recording.series_of(TENSOR) if one.device == shortage.device), [0]
+        )
+        leaked = min(leaked, max(floors) - min(floors)) or _early_growth(floors, recording)
     cause, why, hint = _cause(shortage, leaked, status.expandable_setting, plan)
     others = ", ".join(f"{one.path} has {format_bytes(one.bytes)}" for one in shortage.others)
     words = [_event(shortage), why, others and f"Other processes use the card too: {others}."]
@@ -87,6 +94,13 @@ def _with_finding(draft: Result, recording: Recording, shortage: Shortage, plan:
     )
     draft = replace(draft, breakdown=breakdown or draft.breakdown, holders=shortage.holders)
     return replace(draft, findings=[finding, *findings], device=draft.device or shortage.device)
+
+
+def _early_growth(floors: list[int], recording: Recording) -> int:
+    """Return what a job has gained that filled the card in too few steps for any finding about growth."""
+    gains = [after - before for before, after in pairwise(floors[1:])]  # the first step makes the state
+    is_early = recording.steps < LEAST_STEPS and not recording.status.progress.counts_seconds
+    return sum(gains) if is_early and len(gains) >= 2 and 2 * min(gains) > max(gains) else 0
 
 
 def _fills(finding: Finding, device: str) -> bool:
@@ -113,7 +127,7 @@ def _cause(shortage: Shortage, leaked: float, expandable: str | None, plan: Plan
     leak: tuple[Reason, str, str] = (
         "leak",
         f"It is a leak, which had taken {format_bytes(min(leaked, shortage.capacity))} by then.",
-        "Fix the growth that is described next.",
+        "Find out why the holder that grows is never emptied. Clear it, bound it, or keep only a summary.",
     )
     if leaked >= large:
         return leak

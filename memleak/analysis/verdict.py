@@ -42,6 +42,8 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
     if plan.role.runs_by_itself and not draft.counted:
         advice = "Name a function with --step-on, or call memleak.step() in the loop."
         missing = f"{plan.step_on} was never called, so no step was seen."
+        if plan.is_attached:
+            advice = "Idle time says nothing of its health, so attach again while it works, or for longer."
         doubts = [missing if plan.step_on else f"No optimizer step or forward call was seen. {advice}"]
     elif draft.counted:
         notes.append(f"Counted {draft.counted}.")

@@ -1,6 +1,7 @@
 """A capture: the memory-mapped file in which one process records. docs/architecture.md gives its layout."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import functools
@@ -36,6 +37,7 @@ _SIGNATURE = int.from_bytes(b"memleak\0", "little")
 _MOST_BYTES = 32 << 20  # enough for 64 GPUs; the file has only what is used
 _ANSWER_START, _ANSWER_END = 16, 4096  # in words
 BROKEN_OFF = 2  # as `is_paused`: a fault has ended the measuring, and the process runs on
+_MAP_FIXED = 0x10
 _PATIENCE_SECONDS = 30  # of a script, whose work matters more than its measurement
 _ATTACHED_PATIENCE_SECONDS = 5
 
@@ -143,9 +145,7 @@ class Capture:
             self._file = temporary.open("w+b", buffering=0)
             limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
             size = _MOST_BYTES if limit == resource.RLIM_INFINITY else min(_MOST_BYTES, limit // 8 * 8)
-            self._file.truncate(size)  # Python maps no more than the file has
-            memory = mmap.mmap(self._file.fileno(), size)
-            self._file.truncate(0)
+            memory = _mapped(self._file.fileno(), size)
             self._map(memory)
             self.publish()
 
@@ -254,6 +254,19 @@ class Capture:
 
     def recording(self) -> Recording:
         return Recording(self._document, self._cells)
+
+
+def _mapped(descriptor: int, size: int) -> mmap.mmap:
+    """Map a file over Python's own mapping, which would keep a descriptor until the collector frees it."""
+    memory, place = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), ctypes.CDLL(None, use_errno=True).mmap
+    place.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    place.restype, address = ctypes.c_void_p, ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    if (
+        place(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+        != address
+    ):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
 
 
 def is_supervised(folder: Path) -> bool | None:

@@ -242,6 +242,7 @@ class Progress:
     counts_calls: bool = False  # its steps are forward calls, which a library may make in a loop of its own
     serves: bool = False  # it has no optimizer, so it may well have no end
     counts_seconds: bool = False
+    stepless_seconds: int = 0  # of work since the last step, once that is far more than a step takes
     runs_on: bool = False  # after its measuring has ended, until it is stopped
 
 

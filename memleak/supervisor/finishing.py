@@ -30,7 +30,7 @@ class Finishing:
             if tree.is_measuring and tree.main.process and not tree.main.recording.plan.is_command
         ]
         self.stop = self.stop or self._reason(measuring, waited)
-        if self.stop is None:
+        if self.stop is None or not all(root.main.process or root.ended_at for root in self._roots):
             return False
         self._waited += waited
         if is_done := not any([self._is_finishing(tree, self.stop) for tree in measuring]):  # noqa: C419

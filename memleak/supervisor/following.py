@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from memleak.capture.file import BROKEN_OFF
-from memleak.capture.records import Cause, Plan
+from memleak.capture.records import Cause, Plan, Stop
 from memleak.supervisor.answering import Answering
 from memleak.supervisor.finishing import Finishing
 from memleak.supervisor.launcher import Launcher
@@ -60,6 +60,9 @@ class Following:
             is_over = not running and (
                 not self.plan.role.runs_by_itself or has_exited or idle > _GRACE_SECONDS
             )
+            if is_over and since_end > _GRACE_SECONDS and launcher.was_interrupted and self._has_programs():
+                # Its shell has gone, and it is still saving or has never had the signal.
+                self.finishing.stop = self.finishing.stop or Stop.INTERRUPTED
             if self.finishing.is_done(waited):
                 return Cause.OPERATOR
             if is_over and not (self.finishing.stop or self._awaits_programs(since_end)):
@@ -102,13 +105,18 @@ class Following:
         """Say whether the work goes on in the background, `seconds` after what started it has ended."""
         programs = [one for root in self.roots for one in root.programs]
         live = [one for one in programs if one.is_measuring]
-        if self.launcher.was_interrupted or any(root.has_steps for root in self.roots):
+        if self.launcher.was_interrupted:
+            return self._has_programs()
+        if any(root.has_steps for root in self.roots):
             return seconds < _GRACE_SECONDS and any(one.has_steps for one in live)
         if any(one.has_steps for one in programs):
             return any(one.has_steps or one.main.recording.plan.rank is not None for one in live)
         if any(code for code, _ in self.launcher.exits.values()):
             return False
         return bool(live) or (self.plan.is_command and seconds < _IMPORT_SECONDS and self._has_descendants())
+
+    def _has_programs(self) -> bool:
+        return any(root.live[1:] for root in self.roots)
 
     def _has_descendants(self) -> bool:
         with contextlib.suppress(psutil.Error):

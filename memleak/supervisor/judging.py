@@ -66,6 +66,9 @@ def _ending_of(program: Tree, root: Root, job: Ending, signals: Sequence[int]) -
     # A shell reports the signal that has ended a command as 128 more than its number.
     number = -job.exit_code if job.exit_code < 0 else job.exit_code - 128
     told = [program.folder.crash_signal(), program.may_be_killed and signal.SIGKILL, *signals[-1:]]
-    if number := next(filter(None, told), number if 0 < number < signal.NSIG else 0):
+    number = next(filter(None, told), number if 0 < number < signal.NSIG else 0)
+    if number == signal.SIGINT:  # on which a launcher may kill it before it has reported
+        return replace(ending, cause=Cause.OPERATOR)
+    if number:
         return replace(ending, cause=Cause.ITSELF, exit_code=-number)
     return replace(ending, cause=Cause.UNKNOWN if job.has_job_failed else Cause.ITSELF)

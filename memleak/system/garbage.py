@@ -2,16 +2,32 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator
+
+_pauses: list[object] = []  # that found it enabled
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Hold off collections, which would scan the millions of objects of a search again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(None)
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        del _pauses[-1:]
+
+
+def _resume_in_child() -> None:
+    """The thread that would have ended the pause is not forked."""
+    if _pauses:
+        gc.enable()
+        _pauses.clear()
+
+
+os.register_at_fork(after_in_child=_resume_in_child)

@@ -1,6 +1,7 @@
 """Keeps a search of the heap apart from the program's other threads."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -32,7 +33,22 @@ def others_held() -> Iterator[None]:
         sys.setswitchinterval(max(_intervals[0], _TURN_SECONDS))
         yield
     finally:
+        _restore_interval()
+
+
+def _restore_interval() -> None:
+    if _intervals:
         sys.setswitchinterval(_intervals.pop() + 5e-7)  # Python rounds it down to microseconds
+
+
+def _forget_others() -> None:
+    """A forked child has neither memleak's threads nor their searches."""
+    own_threads.clear()
+    while _intervals:
+        _restore_interval()
+
+
+os.register_at_fork(after_in_child=_forget_others)
 
 
 def frames_in_backward() -> list[FrameType]:

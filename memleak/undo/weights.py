@@ -21,14 +21,18 @@ _WORD = re.compile(
 _PICKLE_HEAD = 1024**2
 
 
+def has_name_of_weights(path: Path, project: Path | None = None) -> bool:
+    if any(rule.fullmatch(path.name) for rule in (CHECKPOINT_NAME, _MODEL_FILE, _POINTER)):
+        return True
+    named = path.relative_to(project) if project and path.is_relative_to(project) else Path(*path.parts[-2:])
+    return bool(_CONTAINER.fullmatch(path.name) and _WORD.search(str(named)))
+
+
 def may_hold_weights(path: Path, project: Path | None = None) -> bool:
     """The names of its folders within the `project` count too."""
     if os.path.isdir(path) and not path.is_symlink():
         return False
-    if CHECKPOINT_NAME.fullmatch(path.name) or _MODEL_FILE.fullmatch(path.name) or is_checkpoint(path):
-        return True
-    named = path.relative_to(project) if project and path.is_relative_to(project) else Path(*path.parts[-2:])
-    if _POINTER.fullmatch(path.name) or (_CONTAINER.fullmatch(path.name) and _WORD.search(str(named))):
+    if has_name_of_weights(path, project) or is_checkpoint(path):
         return True
     with contextlib.suppress(UsageError, OSError):
         if format_of(path) == "pickle":

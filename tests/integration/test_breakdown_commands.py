@@ -85,7 +85,7 @@ def test_an_out_of_memory_error_has_one(tmp_path, options):
     result = measured("watch", *options, write(tmp_path / "big.py", TOO_LARGE)).result
     found, weights = result["breakdown"], 4 * 1025 * 1024
     expected = dict.fromkeys(["parameters", "gradients", "optimizer"], weights)
-    assert result["verdict"] == "error" and found["categories"].items() >= expected.items()
+    assert only_finding(result)["cause"] == "too_large" and found["categories"].items() >= expected.items()
     assert found["categories"]["activations"] >= 2**20
     if "--breakdown" in options:
         assert found["moment"] == "out-of-memory" and 7 in [site["line"] for site in found["sites"]]

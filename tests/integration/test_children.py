@@ -109,3 +109,26 @@ def test_processes_that_pile_up_below_a_fork_server_are_a_leak(tmp_path):
     """
     result = measured("watch", write(tmp_path / "job.py", script)).result
     assert ("process", 1) in [(one["resource"], one["per_step"]) for one in result["findings"]]
+
+
+@pytest.mark.slow
+def test_pages_that_the_parent_has_copied_are_not_held_against_its_worker(tmp_path):
+    """torch's table of shared tensors fills for some steps, and the diagnosis of that touches every object."""
+    job = """
+    import torch
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 230
+
+        def __getitem__(self, index):
+            return torch.randn(8), torch.tensor(index), torch.ones(8)
+
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    for batch, *_ in torch.utils.data.DataLoader(Rows(), num_workers=1):
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    """
+    assert measured("watch", write(tmp_path / "job.py", job)).result["findings"] == []

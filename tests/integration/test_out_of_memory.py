@@ -119,3 +119,12 @@ def test_the_hosts_holders_are_recorded_before_the_kernel_kills(tmp_path, limite
     assert (finding["cause"], finding["device"]) == ("leak", "host")
     assert done.result["holders"][0]["path"].startswith("frames (list")
     assert "Its largest holder is frames (list" in done.err and "SIGKILL" in done.result["reason"]
+
+
+@needs_emulator
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "cause"), [("fast_leak", "leak"), ("large_validation_batch", "large_input")]
+)
+def test_the_cause_is_told_in_the_warm_up_and_in_a_validation(case, cause):
+    assert the_finding(watch(SCRIPT, case))["cause"] == cause

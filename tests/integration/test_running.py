@@ -181,3 +181,41 @@ def test_a_search_of_the_heap_does_not_break_a_thread_that_fills_a_tuple():
     print(json.dumps([filled, [sum(one is wanted for one in found[0]) for wanted in (marker, found[0])]]))
     """
     assert python(code) == [[1, 2], [1, 0]]
+
+
+@slow
+def test_no_finalizer_runs_on_a_thread_of_memleaks(ptrace):
+    code = """
+import gc, sys, threading, torch
+
+class Cycle:
+    def __del__(self):
+        print(threading.current_thread() is threading.main_thread())
+
+gc.collect()
+cycle = Cycle()
+cycle.itself, cycle.tensor = cycle, torch.ones(1000)
+del cycle
+print(flush=True)
+input()
+gc.collect()
+"""
+    with started("-c", code, stdin=subprocess.PIPE) as job:
+        (holder,) = memleak("holders", "--json", "-", job.pid).result["holders"]
+        assert holder["bytes"] == 4000 and "garbage" in holder["path"]
+        assert job.communicate("\n") == ("True\n", "")
+
+
+def test_a_child_that_is_forked_during_a_search_has_its_collector_and_its_threads_turns():
+    code = """
+    import gc, json, os, sys
+    from memleak.system.garbage import collector_paused
+    from memleak.system.threads import others_held
+
+    with others_held(), collector_paused():
+        if not os.fork():
+            print(json.dumps([gc.isenabled(), sys.getswitchinterval()]), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(code) == [True, 0.005]

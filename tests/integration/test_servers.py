@@ -1,12 +1,16 @@
 """Jobs that have no optimizer and no end."""
 
+import os
 import signal
+import subprocess
 import sys
 import time
+import uuid
 
 import pytest
+import torch
 from serving import Server
-from support import MEMLEAK, measured, memleak, only_finding, write
+from support import MEMLEAK, measured, memleak, only_finding, survivors, write
 
 WATCH = [*MEMLEAK, "watch", "--json", "-"]
 slow = pytest.mark.slow
@@ -187,3 +191,98 @@ def test_the_history_has_the_marks(tmp_path):
     result = measured("watch", write(tmp_path / "job.py", STEP + text), cwd=tmp_path).result
     marks = [one["kind"] for one in result["history"]["marks"]]
     assert marks == ["evaluation", "save", "epoch"] * 2 + ["evaluation", "save"]
+
+
+@slow
+def test_no_signal_comes_between_the_start_of_a_save_and_its_first_write(tmp_path):
+    text = """
+    class Slow:
+        def __reduce__(self):
+            time.sleep(6)
+            return str, ("whole",)
+
+    for _ in range(50):
+        step()
+    torch.save(Slow(), "last.pt")
+    time.sleep(600)
+    """
+    done = measured(
+        "watch", "--steps", 45, sys.executable, write(tmp_path / "job.py", STEP + text), cwd=tmp_path
+    )
+    assert done.code == 0 and torch.load(tmp_path / "last.pt", weights_only=False) == "whole"
+
+
+@slow
+def test_a_job_whose_shell_is_terminated_has_time_to_save(tmp_path):
+    text = """
+    import signal, sys
+
+    def save(*_):
+        time.sleep(8)
+        print("saved", flush=True)
+        sys.exit()
+
+    signal.signal(signal.SIGTERM, save)
+    for number in range(10**9):
+        step()
+        if number == 100:
+            print("training", flush=True)
+    """
+    shell = f"{sys.executable} {write(tmp_path / 'job.py', STEP + text)}; echo next"
+    command, pipe = [*MEMLEAK, "watch", "sh", "-c", shell], subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, text=True, start_new_session=True) as job:
+        assert job.stdout.readline() == "training\n"
+        os.killpg(job.pid, signal.SIGTERM)
+        assert job.communicate(timeout=200)[0] == "saved\n"
+
+
+@slow
+def test_a_shell_that_goes_on_to_its_next_program_is_stopped_too(tmp_path):
+    text = """
+    try:
+        while True:
+            step()
+    except KeyboardInterrupt:
+        pass
+    """
+    marker, python = uuid.uuid4().hex, f"{sys.executable} {write(tmp_path / 'job.py', STEP + text)}"
+    done = measured(
+        "watch", "--steps", 40, "bash", "-c", f"{python}; {python}; true", env={"MEMLEAK_TEST_MARKER": marker}
+    )
+    assert done.result["steps"] == 40 and not survivors(marker)
+
+
+@slow
+def test_calls_that_fail_are_counted_too(tmp_path):
+    job = """
+    import contextlib, torch
+
+    class Decoder(torch.nn.Linear):
+        def generate(self, number):
+            output = self(torch.ones(64))
+            if number > 50:
+                kept.append(output)
+                raise ValueError(number)
+
+    model, kept = Decoder(64, 64).requires_grad_(False), []
+    for number in range(300):
+        with contextlib.suppress(ValueError):
+            model.generate(number)
+    """
+    result = measured("watch", write(tmp_path / "job.py", job)).result
+    assert only_finding(result)["retainers"][0].startswith("kept (list")
+
+
+@slow
+def test_forward_calls_that_were_only_a_warm_up_are_no_pass(tmp_path):
+    job = """
+    import time, torch
+    model, kept = torch.nn.Linear(8, 8).requires_grad_(False), []
+    for _ in range(100):
+        model(torch.ones(8))
+    for _ in range(200):
+        kept.append(torch.ones(1024))
+        time.sleep(0.1)
+    """
+    result = measured("watch", write(tmp_path / "job.py", job)).result
+    assert result["verdict"] == "inconclusive" and "which was not judged" in result["reason"]

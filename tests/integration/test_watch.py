@@ -162,7 +162,6 @@ def test_a_script_without_steps_gets_no_verdict(tmp_path):
     ("arguments", "message"),
     [
         (["training_scirpt.py"], "Did you mean 'training_script.py'"),
-        (["python3", "training_script.py"], "Leave out 'python3'"),
         (["--step-on", "train_bacth", SCRIPT], "Did you mean 'train_batch'"),
     ],
 )

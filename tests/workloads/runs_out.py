@@ -26,6 +26,22 @@ def leak():
         step()
 
 
+def fast_leak():
+    outputs = []
+    while True:
+        outputs.append(block(900))
+        step()
+
+
+def large_validation_batch():
+    for _ in range(10):
+        step()
+    with torch.no_grad():
+        for length in [100] * 40 + [5000]:
+            block(length)
+            model(torch.ones(8, 256, device="cuda"))
+
+
 def too_large():
     teacher = [block(900) for _ in range(3)]
     features = block(600)

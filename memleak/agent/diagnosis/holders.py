@@ -27,9 +27,16 @@ class Holding(NamedTuple):
 
 
 def find_holders(
-    sizes: Mapping[int, int], *, into_libraries: bool = True, workload: object = None
+    sizes: Mapping[int, int],
+    *,
+    into_libraries: bool = True,
+    workload: object = None,
+    unnamed: str | None = None,
 ) -> Holding:
-    """`sizes` has the bytes of each block by its address. Each counts once, for the nearest name."""
+    """`sizes` has the bytes of each block by its address. Each counts once, for the nearest name.
+
+    What no name reaches is looked into, unless it is to be called `unnamed`.
+    """
     walk, left, held = Walk(), dict(sizes), dict[int, tuple[Visit, Counter[str]]]()
     users, libraries = find_roots(workload)
     with collector_paused():
@@ -52,7 +59,8 @@ def find_holders(
             if path.is_cache and not isinstance(owner.path()[0].name, LocalName):
                 caches.append(text)
         if left:
-            unnamed = explain_unreached(set(left), walk, None)[0] if into_libraries else NOT_SEARCHED
+            if not (unnamed and walk.is_complete):
+                unnamed = explain_unreached(set(left), walk, None)[0] if into_libraries else NOT_SEARCHED
             totals[unnamed] += sum(left.values())
     ranked = totals.most_common()
     if rest := ranked[_MOST_HOLDERS:]:

@@ -43,6 +43,7 @@ class Recorder:
         self._capture, self._status, self._sampler = capture, capture.status, sampler
         self._explaining, self._workload = explaining, workload
         self._step_stack: Stack = ()
+        self.evaluation: Recorder | None = None  # that of the one that is under way
         self._lock = threading.Lock()  # several cards may fill at once
 
     def note_step(self) -> None:
@@ -104,7 +105,11 @@ class Recorder:
             shortage = replace(shortage, capacity=private_bytes(psutil.Process()) + free, free=free)
         usage, progress = self._sampler.usage.get(probe.device), self._status.progress
         trains = self._capture.plan.role.runs_by_itself and not progress.serves
-        if usage and not progress.counts_seconds and is_step_code(stack, self._step_stack, trains=trains):
+        if progress.counts_seconds or not is_step_code(stack, self._step_stack, trains=trains):
+            other = self.evaluation  # whose batches are compared with each other
+            is_in_it = other and is_step_code(stack, other._step_stack, trains=False)
+            usage = other._sampler.usage.get(probe.device) if other and is_in_it else None
+        if usage:
             rise = usage.rise_so_far() + (request or 0)
             shortage = replace(shortage, rise=rise, usual_rise=usage.usual_rise)
         return shortage

@@ -5,6 +5,7 @@ import functools
 import gc
 import operator
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, compress, repeat, starmap
@@ -12,6 +13,7 @@ from typing import Any
 
 from memleak.agent.probes.base import TensorProbe
 from memleak.system.stacks import raise_if_from_signal_handler
+from memleak.system.threads import own_threads
 
 # Python 3.12 starts with a few hundred frozen objects. More than this is the user's own freeze.
 _INTERPRETERS_OWN = 2000
@@ -129,6 +131,8 @@ class Collector:
 
     @staticmethod
     def collect() -> None:
+        if threading.get_ident() in own_threads:  # a finalizer may only work on the program's threads
+            return
         # The interpreter's attribute cache slowly fills with 4,096 strings, which would look like a leak.
         _clear_type_cache()
         Collector._is_ours = True

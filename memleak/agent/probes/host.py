@@ -4,7 +4,9 @@ import contextlib
 import mmap
 import os
 import re
+import resource
 import sys
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,7 +34,7 @@ class HostProbe:
         if b"RssShmem" in _status() and not current_emulation():
             self.heaps["resident"] = _anonymous_bytes
         if Collector.has_inherited and _MEMORY_TOTALS.exists():
-            self.heaps["copied"] = _copied_bytes
+            self.heaps["copied"] = _CopiedBytes()
         self.readers: dict[str, Callable[[], int]] = {
             "fd": lambda: len(os.listdir("/proc/self/fd")),
             "thread": lambda: _status()[b"Threads"],
@@ -106,10 +108,20 @@ def _count_children() -> int:
     return len(children)
 
 
-def _copied_bytes() -> int:
-    """Return a level that rises with each inherited page that a forked process no longer shares.
+class _CopiedBytes:
+    """A level that rises with each inherited page that a forked process copies.
 
-    New memory raises both of the counters that it is made of, and a copied page only the first.
+    New memory raises both of the counters that it is made of, and a page that is no longer shared only the
+    first. Such a page may be the parent's doing, so no more count than this process has had page faults.
     """
-    sizes = dict(re.findall(rb"(\w+): +(\d+)", _MEMORY_TOTALS.read_bytes()))
-    return 1024 * (int(sizes[b"Private_Dirty"]) - int(sizes[b"Anonymous"]))
+
+    def __init__(self) -> None:
+        self._state = array("q", [0, 0, 0])  # the level, the last reading, and the faults by then
+
+    def __call__(self) -> int:
+        sizes = dict(re.findall(rb"(\w+): +(\d+)", _MEMORY_TOTALS.read_bytes()))
+        reading = 1024 * (int(sizes[b"Private_Dirty"]) - int(sizes[b"Anonymous"]))
+        faults, (level, last, earlier) = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, self._state
+        level = level + min(reading - last, (faults - earlier) * mmap.PAGESIZE) if earlier else reading
+        self._state[:] = array("q", [level, reading, faults])
+        return level

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 from pathlib import Path
 
 from memleak import workload as workload_hooks
@@ -21,12 +20,6 @@ from memleak.system.threads import others_held
 
 def visit(order_file: str) -> None:
     order = take_order(Path(order_file))
-    _serve(order)
-    if order.action is Action.ATTACH and gc.isenabled():
-        gc.collect()  # the capture's file stays open until its last column has gone
-
-
-def _serve(order: Order) -> None:
     with contextlib.ExitStack() as undoing:
         listener = Listener({Action.ATTACH: lambda order: _attach(order, listener, undoing)})
         listener.listen(order)

@@ -100,12 +100,15 @@ class MeasuredProgram:
         status = Status(Result(plan.name, UNDECIDED), child=Child(name, "evaluation", now, shared_depth))
         own = Plan(plan.name, settings, plan.subject, Role.EVALUATION, rank=plan.rank)
         capture = self._folder.new_capture(own, status, f"child-{os.getpid()}-{now}.capture")
-        return Session(capture, session.status.facts.device or "cpu")
+        evaluation = Session(capture, session.status.facts.device or "cpu")
+        session.shortages.evaluation = evaluation.shortages
+        evaluation.callback(setattr, session.shortages, "evaluation", None)
+        return evaluation
 
     def _on_enough(self, kind: StepKind) -> None:
         if self._overdue_for is None and kind.priority is Priority.SECOND and self._may_be_setting_up():
             return
-        if self._overdue_for is None and self._may_raise and not self._has_raised and _can_unwind(kind):
+        if self._may_raise and not self._has_raised and _can_unwind(kind):
             self._has_raised = True  # if another step comes, the script has caught it
             raise StopScript
         self.finish(self._overdue_for or Stop.STEPS, runs_on=True)
@@ -125,11 +128,12 @@ class MeasuredProgram:
         if (session := self.watcher.session) and self.watcher.kind:
             session.repeats.cut()
             self._finished.wait(_STEP_SECONDS * (not session.status.progress.counts_seconds))
-        self.finish(order.stop, runs_on=True)
+        if not self._has_raised:  # or the script is ending, perhaps with a save
+            self.finish(order.stop, runs_on=True)
 
     def after_main(self, error: BaseException | None, *, is_last: bool = False) -> None:
         """Finish, unless the program goes on in other threads. Python waits for those before it exits."""
-        stop = self._stop_for(error)
+        stop = (isinstance(error, StopScript) and self._overdue_for) or self._stop_for(error)
         others = [
             one for one in threading.enumerate() if not one.daemon and one is not threading.main_thread()
         ]

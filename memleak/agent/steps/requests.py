@@ -88,31 +88,38 @@ class Requests(contextlib.ExitStack):
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_being_compiled() or (key := (kind, threading.get_ident())) in self._inside:
                 return original(*args, **kwargs)
-            start = self._work()
+            start, result, is_served = self._work(), None, False
             try:
                 self._inside.add(key)
                 self._live += 1
                 result = original(*args, **kwargs)
+                # http.server calls it once more, to find that the client has gone.
+                is_served = not args or bool(getattr(args[0], "__dict__", {}).get("raw_requestline", True))
+                return result
+            except Exception:  # one that fails can leak too
+                is_served = True
+                raise
             finally:
                 self._live -= 1
                 self._inside.discard(key)
-            # http.server calls it once more, to find that the client has gone.
-            if not args or getattr(args[0], "__dict__", {}).get("raw_requestline", True):
-                self._after(kind, start, result)
-            return result
+                if is_served:
+                    self._after(kind, start, result)
 
         return call
 
     def _asynchronous(self, original: Callable[..., Any], kind: StepKind) -> Callable[..., Any]:
         async def call(*args: Any, **kwargs: Any) -> Any:
-            start = self._work()
+            start, result, is_served = self._work(), None, True
             try:
                 self._live += 1
-                result = await original(*args, **kwargs)
+                return (result := await original(*args, **kwargs))
+            except (KeyboardInterrupt, SystemExit, GeneratorExit):  # one that fails or is cancelled counts
+                is_served = False
+                raise
             finally:
                 self._live -= 1
-            self._after(kind, start, result)
-            return result
+                if is_served:
+                    self._after(kind, start, result)
 
         return call
 

@@ -1,9 +1,11 @@
 """Counts the seconds in which a program works, where it has no other step."""
 
 import ast
+import contextlib
 import sys
 import threading
 import traceback
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -13,9 +15,13 @@ from memleak.agent.step_kinds import Priority, StepKind
 from memleak.agent.steps.watcher import Watcher
 from memleak.system.stacks import is_third_party_file
 
+if TYPE_CHECKING:
+    from memleak.agent.session import Session
+
 SECONDS = StepKind(Priority.SECOND, "seconds")
 _FEWEST = 5  # so that a short set-up pays nothing
 _FEWEST_AFTER_A_TRIAL = 15  # since the last of a few forward calls, such as a server makes as it starts
+_LONGER = 4  # times the longest step so far, which no further one will take
 
 
 class Seconds:
@@ -23,15 +29,18 @@ class Seconds:
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._process = watcher, psutil.Process()
-        self._allocations = self._resident = self._busy = self._taken = 0
+        self._allocations = self._resident = self._busy = self._step = self._longest = self._modules = 0
         self._has_counted = False
         self._has_worked()
 
     def _has_worked(self) -> bool:
-        before = self._allocations, self._resident
+        before, modules, self._modules = (self._allocations, self._resident), self._modules, len(sys.modules)
         self._allocations = registry.allocations()
         self._resident = max(self._resident, self._process.memory_info().rss)
-        return (self._allocations, self._resident) != before
+        return (
+            self._allocations,
+            self._resident,
+        ) != before and self._modules == modules  # importing is set-up
 
     def tick(self) -> bool:
         """Call it once a second, for as long as it returns True."""
@@ -39,11 +48,14 @@ class Seconds:
         session, kind = watcher.session, watcher.kind
         if watcher.fault or session is None:
             return False
-        if kind not in (None, SECONDS):
-            if self._has_counted or kind.priority is not Priority.FORWARD or session.capture.step > 0:
+        if kind is not None and kind is not SECONDS:
+            if kind.priority >= Priority.OPTIMIZER:
                 return False
-            if (taken := session.status.progress.taken) != self._taken:
-                self._taken, self._busy = taken, 0
+            if (step := session.capture.step) != self._step:
+                self._step, self._longest, self._busy = step, max(self._longest, self._busy) * (step > 0), 0
+            if self._has_counted or kind.priority is not Priority.FORWARD or step > 0:
+                self._note_stepless_work(session)
+                return True
         if self._has_worked():
             self._busy += 1
             if kind is SECONDS or self._busy >= (_FEWEST_AFTER_A_TRIAL if kind else _FEWEST):
@@ -51,6 +63,16 @@ class Seconds:
                 watcher.count_instead(SECONDS, self._busy - 1)
                 self._has_worked()  # what memleak itself did is no work of the program's
         return True
+
+    def _note_stepless_work(self, session: "Session") -> None:
+        """What was counted may have been a warm-up, and the real work of another kind."""
+        self._busy += self._has_worked()
+        progress = session.status.progress
+        seconds = self._busy * (self._busy >= max(_FEWEST_AFTER_A_TRIAL, _LONGER * self._longest))
+        if seconds != progress.stepless_seconds:
+            progress.stepless_seconds = seconds
+            with contextlib.suppress(RuntimeError, OSError):  # a step is changing it, and will publish it
+                session.capture.publish()
 
 
 def may_be_setting_up() -> bool:

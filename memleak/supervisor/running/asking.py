@@ -26,10 +26,19 @@ _SCRIPT = """
 def visit():
     try:
         try:
-            from memleak import __version__
+            import gc
+            was_enabled = gc.isenabled()
+            gc.disable()  # a finalizer may only work on the program's threads
+            try:
+                from memleak import __version__
+                from memleak.system.garbage import collector_paused
+            finally:
+                if was_enabled:
+                    gc.enable()
             if __version__ != {version!r}:
                 raise ImportError("it has version " + __version__)
-            from memleak.agent.steps.attaching import visit
+            with collector_paused():
+                from memleak.agent.steps.attaching import visit
         except Exception as error:
             with open({problem!r}, "w") as file:
                 file.write(str(error) or repr(error))

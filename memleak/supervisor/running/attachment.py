@@ -84,7 +84,11 @@ class Attachment(contextlib.ExitStack):
         answering.close()
         results = merge(judge_ended([plan], [root], [self._ending(kills)]), plan)
         self._await_leaving()
-        notes = [f"These below it have torch too, and were not measured: {describe(below)}."] if below else []
+        notes = (
+            [f"These below it have torch too, and only their total memory was followed: {describe(below)}."]
+            if below
+            else []
+        )
         return [replace(one, notes=one.notes + notes) for one in results]
 
     def _wait(self, seconds: float) -> None:

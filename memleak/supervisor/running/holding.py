@@ -9,13 +9,13 @@ from typing import cast
 from memleak.capture.orders import Action, Order
 from memleak.model.results import Result
 from memleak.supervisor.running.asking import ask
-from memleak.supervisor.running.target import describe, find_target, name_of, with_torch_below
+from memleak.supervisor.running.target import describe, find_target, with_torch_below
 
 
 def holders_in(pid: int) -> list[Result]:
     """Return a result for each device."""
     process = find_target(pid)
-    notes = [f"This is {name_of(process)}."]
+    notes = []
     if below := with_torch_below(process):
         notes.append(f"These below it have torch too, and are not included: {describe(below)}.")
     with tempfile.TemporaryDirectory(prefix="memleak-") as scratch:
