@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from memleak.capture.orders import SIGNAL, THREAD_NAME, Action, Order, orders_from
 from memleak.system.faults import describe_fault
 from memleak.system.files import replacing
-from memleak.system.garbage import collector_paused
+from memleak.system.garbage import collections_left_to_others
 from memleak.system.threads import own_threads
 
 _PR_SET_NAME = 15
@@ -66,7 +66,7 @@ class Listener:
         self._tick, self._handlers = tick, {**self._handlers, **handlers}
 
     def _work(self, orders: list[Order], *, is_due: bool) -> None:
-        with self._busy, collector_paused():  # a finalizer may only work on the program's threads
+        with self._busy, collections_left_to_others():
             for order in () if self.is_closed else orders:
                 self._follow(order)
             if is_due and self._tick and not self.is_closed and not self._tick():

@@ -1,6 +1,7 @@
 """Follows a job that the supervisor has started, until it is over or must be ended."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -21,7 +22,7 @@ from memleak.system.tasks import STACK_SIGNAL
 
 _OWN_WORK_SECONDS = 300  # for memleak's start while it gets on, and for a diagnosis, whatever --timeout is
 _GRACE_SECONDS = 5  # for the others to report after a rank has failed, and for a finished script to exit
-_IMPORT_SECONDS = 30  # for what a command has left running in the background to import torch
+_START_SECONDS = 30  # for what a command has left running in the background to show that it is a job
 _NEAR_POLL_SECONDS = 0.05  # while the host's memory is about to run out
 _LAST_BYTES = 128 * 1024**2
 
@@ -109,18 +110,21 @@ class Following:
             return self._has_programs()
         if any(root.has_steps for root in self.roots):
             return seconds < _GRACE_SECONDS and any(one.has_steps for one in live)
-        if any(one.has_steps for one in programs):
-            return any(one.has_steps or one.main.recording.plan.rank is not None for one in live)
+        if any(one.has_steps or one.main.recording.plan.rank is not None for one in live):
+            return True
         if any(code for code, _ in self.launcher.exits.values()):
             return False
-        return bool(live) or (self.plan.is_command and seconds < _IMPORT_SECONDS and self._has_descendants())
+        if any(one.has_steps for one in programs):  # so anything else may be a helper that never ends
+            return self._has_descendants(younger_than=_START_SECONDS)
+        return bool(live) or (self.plan.is_command and seconds < _START_SECONDS and self._has_descendants())
 
     def _has_programs(self) -> bool:
         return any(root.live[1:] for root in self.roots)
 
-    def _has_descendants(self) -> bool:
+    def _has_descendants(self, younger_than: float = math.inf) -> bool:
         with contextlib.suppress(psutil.Error):
-            return bool(psutil.Process(self.launcher.pid).children())
+            orphans = psutil.Process(self.launcher.pid).children()
+            return any(time.time() - one.create_time() < younger_than for one in orphans)
         return False
 
     def _has_failed_rank(self, running: list[Root]) -> bool:

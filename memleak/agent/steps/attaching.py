@@ -15,6 +15,7 @@ from memleak.agent.steps.seconds import Seconds
 from memleak.capture.file import is_supervised
 from memleak.capture.orders import Action, Order, take_order
 from memleak.capture.records import Status, Stop
+from memleak.system.garbage import collections_left_to_others
 from memleak.system.threads import others_held
 
 
@@ -23,6 +24,8 @@ def visit(order_file: str) -> None:
     with contextlib.ExitStack() as undoing:
         listener = Listener({Action.ATTACH: lambda order: _attach(order, listener, undoing)})
         listener.listen(order)
+        with collections_left_to_others():
+            undoing.close()
 
 
 def _attach(order: Order, listener: Listener, undoing: contextlib.ExitStack) -> None:

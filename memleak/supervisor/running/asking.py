@@ -31,13 +31,14 @@ def visit():
             gc.disable()  # a finalizer may only work on the program's threads
             try:
                 from memleak import __version__
-                from memleak.system.garbage import collector_paused
+                from memleak.system import garbage
+                garbage.postpone_collection()
             finally:
                 if was_enabled:
                     gc.enable()
             if __version__ != {version!r}:
                 raise ImportError("it has version " + __version__)
-            with collector_paused():
+            with garbage.collections_left_to_others():
                 from memleak.agent.steps.attaching import visit
         except Exception as error:
             with open({problem!r}, "w") as file:
