@@ -155,25 +155,26 @@ class Capture:
         struct.pack_into("5q", memory, 0, _SIGNATURE, SCHEMA, os.getpid(), self.supervisor, UNSET)
 
     def _allocate(self, words: int) -> int:
-        if self._end + words > len(self._cells):
-            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-        if self.path:  # on a full disk, a mapped page that was not reserved would end the process
-            os.posix_fallocate(self._file.fileno(), 8 * self._end, 8 * words)
-        self._end += words
-        return self._end - words
+        with self._publishing:  # or one thread would write to words that another has only begun to reserve
+            if self._end + words > len(self._cells):
+                raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+            if self.path:  # on a full disk, a mapped page that was not reserved would end the process
+                os.posix_fallocate(self._file.fileno(), 8 * self._end, 8 * words)
+            self._end += words
+            return self._end - words
 
     def column(self, name: str, device: str, capacity: int) -> Column:
         """Return the column of a series. A new one is seen by others after the next `publish`."""
         if (name, device) not in self._columns:
             start = self._allocate(1 + 2 * capacity)
-            self._columns[name, device] = Column(self._cells[start : self._end])
+            self._columns[name, device] = Column(self._cells[start : start + 1 + 2 * capacity])
             self._document.columns.append((name, device, start))
         return self._columns[name, device]
 
     def gauges(self, device: str) -> memoryview:
         """Return the words that hold a device's PEAK_METRICS."""
         start = self._document.gauges[device] = self._allocate(len(PEAK_METRICS))
-        return self._cells[start : self._end]
+        return self._cells[start : start + len(PEAK_METRICS)]
 
     def change_plan(self, plan: Plan) -> None:
         self.plan = self._document.plan = plan

@@ -113,7 +113,7 @@ def test_processes_that_pile_up_below_a_fork_server_are_a_leak(tmp_path):
 
 @pytest.mark.slow
 def test_pages_that_the_parent_has_copied_are_not_held_against_its_worker(tmp_path):
-    """torch's table of shared tensors fills for some steps, and its diagnosis touches every object."""
+    """torch's table of shared tensors fills at first, and its diagnosis touches every object."""
     job = """
     import torch
 

@@ -88,6 +88,13 @@ class Watcher:
 
     def start(self) -> "Session":
         """Begin to measure, so that what comes before the first step counts as set-up."""
+        if self.session or (self._lock.locked() and self._counting_thread == threading.get_ident()):
+            return self._start()
+        with self._lock:  # another thread's step would open a second session
+            self._counting_thread = threading.get_ident()
+            return self._start()
+
+    def _start(self) -> "Session":
         self.attach()
         if self.session is None:
             self.session = self._open_session()
@@ -185,7 +192,7 @@ class Watcher:
 
     def _take_step(self, kind: StepKind, is_outranked: bool, earlier: int) -> bool:
         """Return whether it was a step of the session's, and not of an evaluation's."""
-        session = self.session or self.start()
+        session = self.session or self._start()
         if is_outranked:
             session.call_done()
             if self._calls.now - self._calls.usual == _EVALUATION_CALLS and self._calls.last < sys.maxsize:
