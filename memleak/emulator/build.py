@@ -10,7 +10,7 @@ from memleak.emulator import stubs
 from memleak.system.errors import UsageError
 from memleak.system.native.cache import cache_folder, ensure_built, key_of
 from memleak.system.native.compiler import BuildError, MissingTool, compile_library, find_compiler
-from memleak.system.native.installation import Installation, installed_torch
+from memleak.system.native.installation import Installation, installed_torch, library_version
 from memleak.system.native.symbols import WORKSPACE_FUNCTIONS, find_functions
 
 DRIVER = "libmemleak-driver.so"
@@ -94,13 +94,14 @@ def _numbers(torch: Installation) -> dict[str, int]:
     """torch checks each library's version against the one that it was built with."""
     pins = " ".join(metadata.requires("torch") or ())
     numbers = {"CUDA_NUMBER": torch.cuda or 0, "CUBLAS_NUMBER": (torch.cuda or 0) * 10}
-    for library in ("cudnn", "nccl"):
+    for library, header in {"cudnn": "cudnn_version.h", "nccl": "nccl.h"}.items():
         pin = re.search(rf"nvidia-{library}-cu\d+ ?\(?==(\d+)\.(\d+)\.(\d+)", pins)
-        if pin is None:
+        version = tuple(map(int, pin.groups())) if pin else library_version(header, library.upper())
+        if version is None:
             raise BuildError(
                 f"torch {torch.version} does not say which {library} it needs. Run {_CUDA_BUILD}"
             )
-        numbers[f"{library.upper()}_NUMBER"] = 10_000 * int(pin[1]) + 100 * int(pin[2]) + int(pin[3])
+        numbers[f"{library.upper()}_NUMBER"] = 10_000 * version[0] + 100 * version[1] + version[2]
     return numbers | {"TORCH_CUDA_BYTES": (torch.folder / "lib/libtorch_cuda.so").stat().st_size}
 
 

@@ -15,7 +15,6 @@ from memleak.system.ranks import LONE_RANK, rank_environments
 
 CUDNN_DRIVER = "MEMLEAK_EMULATOR_CUDNN_DRIVER"
 _TORCH_SETTINGS = {
-    "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # cuDNN's attention is not emulated, so torch's own is taken
     # Kernels that torch generates in Python would go round the operators that compute values.
     "TORCH_DISABLE_NATIVE_JIT": "1",
     "TORCH_DISABLE_NATIVE_AOT": "1",

@@ -75,7 +75,8 @@ def values_of(omissions: Omissions) -> Values:
     if kinds & {Omission.UNKNOWN_READ, Omission.UNKNOWN_SHAPE, Omission.PLAUSIBLE}:
         return "unknown-read"
     left_out = {Omission.SKIPPED, Omission.NOT_COMPUTED, Omission.INHERITED, Omission.QUIET_READ}
-    return "partial" if kinds & left_out else "exact"
+    # A caller may ignore a refusal, and go on as if the call had done its work.
+    return "partial" if kinds & left_out or Omission.REFUSED in kinds else "exact"
 
 
 def describe(omissions: Omissions) -> list[str]:

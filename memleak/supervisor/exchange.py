@@ -6,8 +6,10 @@ import os
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from memleak.analysis.ranks import Outcome
 from memleak.capture.records import Cause, Ending
@@ -16,6 +18,7 @@ from memleak.model.results import Result
 
 _GRACE_SECONDS = 5  # for the others to report, once one rank has failed
 _IMPORT_SECONDS = 300  # at the least, since every rank reads torch from the disk at once
+_OUTCOME = "memleak/outcome/"  # and the rank
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
@@ -34,44 +37,52 @@ class Exchange:
 
         self._rank, self._size = rank, int(os.environ["WORLD_SIZE"])
         self._patience, self._is_terminated = patience, is_terminated
-        self._prefix = f"memleak/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+        # The store outlives a restart, and each node counts those by itself. So each answer has a new key.
+        self._own_key = f"memleak/{uuid.uuid4().hex}"
+        self._answer_keys: list[str] = []
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         is_master, timeout = rank == 0 and os.environ.get(_AGENT_STORE) != "True", timedelta(seconds=patience)
         self._store = TCPStore(host, port, is_master=is_master, timeout=timeout, wait_for_workers=False)
+        self._store.delete_key(f"{_OUTCOME}{rank}")
         os.environ[_AGENT_STORE] = "True"
         os.environ.setdefault("TORCHELASTIC_RESTART_COUNT", "0")
 
-    def _get(self, key: object) -> bytes | None:
-        name = f"{self._prefix}{key}"
-        return bytes(self._store.get(name)) if self._store.check([name]) else None
+    def _take(self, key: str) -> Any:
+        """Return what was put there as JSON, or None, and remove it."""
+        if not self._store.check([key]):
+            return None
+        value = json.loads(bytes(self._store.get(key)))
+        self._store.delete_key(key)
+        return value
 
     def share(self, outcome: Outcome, report: Callable[[list[Outcome]], int]) -> int:
         """Return the exit code. Rank 0 gets it from `report`, which it calls with all the outcomes."""
         if self._rank == 0:
             code = report(self._gather(outcome))
-            self._store.set(f"{self._prefix}exit", str(code))
+            for key in self._answer_keys:
+                self._store.set(key, str(code))
             deadline = time.monotonic() + 2  # the store may end with this node
-            while self._store.add(f"{self._prefix}heard", 0) < self._size - 1 and time.monotonic() < deadline:
+            while any(self._store.check([key]) for key in self._answer_keys) and time.monotonic() < deadline:
                 time.sleep(0.02)
             return code
         try:
-            self._store.set(f"{self._prefix}{self._rank}", json.dumps(to_plain(outcome)))
+            self._store.set(f"{_OUTCOME}{self._rank}", json.dumps([self._own_key, to_plain(outcome)]))
             # A rank that left sooner with a finding would make the launcher kill rank 0 before its report.
-            while (text := self._get("exit")) is None:
+            while (told := self._take(self._own_key)) is None:
                 if outcome.failed_at is not None or self._is_terminated():
                     return 3
                 time.sleep(0.05)
-            self._store.add(f"{self._prefix}heard", 1)
         except RuntimeError:  # rank 0's node is gone
             return 3
-        return int(text)
+        return int(told)
 
     def _gather(self, own: Outcome) -> list[Outcome]:
         outcomes, deadline = {0: own}, time.monotonic() + self._patience
         while len(outcomes) < self._size and time.monotonic() < deadline:
             for rank in set(range(self._size)) - set(outcomes):
-                if (text := self._get(rank)) is not None:
-                    outcomes[rank] = from_plain(Outcome, json.loads(text))
+                if sent := self._take(f"{_OUTCOME}{rank}"):
+                    self._answer_keys.append(sent[0])
+                    outcomes[rank] = from_plain(Outcome, sent[1])
             if self._is_terminated() or any(one.failed_at is not None for one in outcomes.values()):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             time.sleep(0.02)

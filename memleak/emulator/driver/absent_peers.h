@@ -34,7 +34,7 @@ inline int reduce(void* out, const char* in, size_t count, int type, int reducti
   const ElementType& element = kElementTypes[type];
   size_t size = count * element.bytes;
   bool changes = (reduction == kSum || reduction == kProduct) && element.reduce;
-  if (!changes || !may_copy(size * ranks)) return receive(out, in, size);
+  if (!in || !changes || !may_copy(size * ranks)) return receive(out, in, size);
   element.reduce(out, std::vector(ranks, in), count, reduction);
   return leave_unknown(out, size);
 }

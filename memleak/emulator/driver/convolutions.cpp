@@ -1,5 +1,6 @@
-// cuDNN's graph interface, for convolutions. The first engine has the workspace of the real library's choice,
+// cuDNN's graph interface. For a convolution, the first engine has the workspace of the real library's choice,
 // or else an estimate. Each fallback needs less than the one before it, and the last needs none.
+// Attention has one engine, which needs none.
 #include "convolutions.h"
 
 #include <dlfcn.h>
@@ -25,12 +26,12 @@ extern "C" int cudaDeviceGetAttribute(int* out, int which, int device);
 namespace {
 
 // The numbers of cudnn_graph.h, which is not installed everywhere.
-constexpr int kUnsupported = 3000, kFallbackMode = 2;
+constexpr int kFallbackMode = 2;
 enum Type { kHandle = 0, kDataType = 1, kBoolean = 2, kInt64 = 3, kDouble = 5, kPointer = 6, kDescriptor = 15 };
-enum Kind { kHeuristics = 4, kForward = 10, kBackwardData = 12, kGraph = 15, kArguments = 16, kTensor = 17 };
+enum Kind { kHeuristics = 4, kForward = 10, kBackwardData = 12, kArguments = 16, kTensor = 17 };
 enum Attribute {
-  kMode = 200, kResults = 202, kEngine = 300, kConfigWorkspace = 303, kPlanWorkspace = 402,
-  kEngineCount = 802, kElementType = 901, kSizes = 902, kStrides = 903, kEngineIndex = 1301,
+  kMode = 200, kResults = 202, kEngine = 300, kConfigWorkspace = 303, kSharedMemory = 304,
+  kPlanWorkspace = 402, kEngineCount = 802, kElementType = 901, kSizes = 902, kStrides = 903, kEngineIndex = 1301,
 };
 
 struct Descriptor {
@@ -45,7 +46,7 @@ struct Descriptor {
   std::vector<int64_t> offered;  // by heuristics: the workspace of each engine
   bool was_run = false;          // of arguments
 
-  int64_t workspace() const { return rank ? smaller : asked < 0 ? estimate : asked; }
+  int64_t workspace() const { return !is_convolution ? 0 : rank ? smaller : asked < 0 ? estimate : asked; }
   std::string json() const { return "[" + std::to_string(kind) + ",[" + attributes + "]]"; }
   void take_up(const Descriptor& part) {
     estimate = part.kind == kTensor ? estimate + part.estimate : std::max(estimate, part.estimate);
@@ -212,8 +213,7 @@ int cudnnBackendSetAttribute(Descriptor* descriptor, int name, int type, int64_t
 
 int cudnnBackendFinalize(Descriptor* descriptor) {
   if (descriptor->kind == kTensor) descriptor->estimate = bytes_to_transpose(*descriptor);
-  if (descriptor->kind == kGraph && !descriptor->is_convolution)
-    return memleak_emulator_refuse("cuDNN's attention", kUnsupported);
+  if (descriptor->kind == kHeuristics && !descriptor->is_convolution) descriptor->offered = {0};
   if (descriptor->kind == kHeuristics && descriptor->is_convolution) find_torch(), choose_engines(*descriptor);
   return 0;
 }
@@ -223,10 +223,11 @@ int cudnnBackendGetAttribute(Descriptor* descriptor, int name, int, int64_t room
   bool is_workspace = name == kPlanWorkspace || name == kConfigWorkspace;
   bool is_number = is_workspace || name == kEngineCount || name == kEngineIndex;
   bool is_part = name == kEngine;
-  if (count) *count = is_number || is_part;  // the engine has no knobs and no notes
+  if (count) *count = is_number || is_part || name == kSharedMemory;  // the engine has no knobs and no notes
   if (!room || !out) return 0;
   if (is_number)
     *static_cast<int64_t*>(out) = is_workspace ? descriptor->workspace() : name == kEngineCount ? 1 : descriptor->rank;
+  if (name == kSharedMemory) *static_cast<int32_t*>(out) = 0;
   if (is_part) (*static_cast<Descriptor**>(out))->take_up(*descriptor);
   return 0;
 }
@@ -235,6 +236,7 @@ int cudnnBackendGetAttribute(Descriptor* descriptor, int name, int, int64_t room
 // the two figures. It is in whole MiB, or a program with many shapes would fill the record.
 int cudnnBackendExecute(void*, const Descriptor* plan, Descriptor* arguments) {
   constexpr int64_t kMiB = 1 << 20;
+  if (!plan->is_convolution) return memleak_emulator_no_workspace("cuDNN's attention"), launch(__func__);
   // Only a benchmark uses its arguments twice. The host's clock would make it choose by chance.
   engine_time = std::exchange(arguments->was_run, true) ? plan->rank + 1 : 0;
   int64_t margin = (std::max(plan->estimate, plan->asked) + kMiB - 1) / kMiB * kMiB;

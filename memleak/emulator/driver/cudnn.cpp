@@ -48,6 +48,8 @@ struct Network {
   }
 };
 
+thread_local void* stream = nullptr;  // torch sets it each time that a thread takes a handle
+
 }  // namespace
 
 extern "C" {
@@ -60,6 +62,9 @@ int cudnnGetProperty(int which, int* out) {
                              : CUDNN_NUMBER % 100,
          0;
 }
+
+int cudnnSetStream(void*, void* given) { return stream = given, 0; }
+int cudnnGetStream(void*, void** out) { return *out = stream, 0; }
 
 int cudnnCreateTensorDescriptor(Shape** out) { return *out = new Shape, 0; }
 int cudnnDestroyTensorDescriptor(Shape* shape) { return delete shape, 0; }

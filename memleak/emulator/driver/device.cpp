@@ -32,6 +32,17 @@ Card card_from_environment() {
   return card;
 }
 
+// An entry is a card's number, or a start of its UUID that no other has. Returns -1 if it names no card.
+int card_named(const std::string& entry) {
+  char *end, uuid[kUuidText];
+  long found = strtol(entry.c_str(), &end, 10);
+  if (end != entry.c_str()) return found < card_count() ? found : -1;
+  int matches = 0;
+  for (int index = 0; entry.rfind("GPU-", 0) == 0 && index < card_count(); ++index)
+    if (write_uuid(index, uuid), !strncmp(uuid, entry.c_str(), entry.size())) found = index, ++matches;
+  return matches == 1 ? found : -1;
+}
+
 // CUDA reads the variable once, and stops at the first entry that is no card.
 const std::vector<int>& visible_cards() {
   static const auto* cards = [] {
@@ -39,9 +50,9 @@ const std::vector<int>& visible_cards() {
     auto* cards = new std::vector<int>;
     const char* text = getenv("CUDA_VISIBLE_DEVICES");
     for (int index = 0; !text && index < card_count(); ++index) cards->push_back(index);
-    for (char* end; text; text = *end == ',' ? end + 1 : nullptr) {
-      long index = strtol(text, &end, 10);
-      if (end == text || index < 0 || index >= card_count()) break;
+    for (const char* end; text; text = *end ? end + 1 : nullptr) {
+      int index = card_named({text, end = strchrnul(text, ',')});
+      if (index < 0) break;
       cards->push_back(index);
     }
     return cards;
@@ -162,8 +173,16 @@ int current_device() {
 }
 
 void uuid_of(int card_index, unsigned char* out) {
-  memcpy(out, "memleak-emulate", 15);
-  out[15] = card_index;
+  out[0] = card_index;  // first, so that a short start of it names the card
+  memcpy(out + 1, "memleak-emulate", 15);
+}
+
+void write_uuid(int card_index, char* out) {
+  unsigned char bytes[16];
+  uuid_of(card_index, bytes);
+  out += sprintf(out, "GPU");
+  for (int at = 0; at < 16; ++at)
+    out += sprintf(out, at == 0 || (at >= 4 && at <= 10 && at % 2 == 0) ? "-%02x" : "%02x", bytes[at]);
 }
 
 void* new_handle() {

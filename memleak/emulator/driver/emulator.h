@@ -25,6 +25,8 @@ int current_device();
 bool has_context(int device);
 int card_of(int device);
 void uuid_of(int card_index, unsigned char* sixteen_bytes);
+constexpr size_t kUuidText = 41;  // with its NUL
+void write_uuid(int card_index, char* out);
 bool was_forked_after_start();
 size_t used_bytes(int device);
 bool is_device_memory(const void* address);

@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "absent_peers.h"
@@ -26,6 +27,13 @@ struct UniqueId {
   char text[128];
 };
 
+// What each rank multiplies its part by, in a sum that ncclRedOpCreatePreMulSum has made.
+struct Factor {
+  char bytes[8];
+  const void* on_card;  // if it is read only when the sum is made
+};
+
+// A call that waits on its sockets keeps it alive, so that another thread may abort it meanwhile.
 struct Communicator {
   std::string name;
   int rank;
@@ -33,13 +41,20 @@ struct Communicator {
   int splits = 0;
   int loop[2] = {-1, -1};  // for what a rank sends to itself
   bool is_alone = false;   // its other ranks do not run
+  std::map<int, Factor> factors;  // by the number of the reduction
+  std::shared_ptr<Communicator> self;
 
   int size() const { return sockets.size(); }
+  ~Communicator() {
+    for (int socket : sockets) close(socket);
+    for (int socket : loop) close(socket);
+  }
 };
 
 // The calls of this thread since its outermost ncclGroupStart.
 struct Group {
   int depth = 0;
+  std::vector<std::shared_ptr<Communicator>> communicators;
   std::deque<Message> messages;
   std::deque<std::unique_ptr<char[]>> buffers;
   std::vector<std::function<void()>> endings;
@@ -48,8 +63,23 @@ struct Group {
 thread_local Group group;
 thread_local int size_of_next_split = 0;
 
+std::mutex owners;
+
+std::shared_ptr<Communicator> hold(Communicator* comm) {
+  std::lock_guard guard(owners);
+  return comm->self;
+}
+
+int release(Communicator* comm) {
+  std::shared_ptr<Communicator> last;
+  std::lock_guard guard(owners);
+  return last.swap(comm->self), 0;
+}
+
+// `data` is null where it is unknown.
 void send_to(Communicator* comm, int peer, const void* data, size_t size) {
-  bool is_known = !is_unknown(data, size);
+  group.communicators.push_back(hold(comm));
+  bool is_known = (data || !size) && !is_unknown(data, size);
   if (is_known && !may_copy(size)) note(Note::Skipped, "an NCCL collective"), is_known = false;
   int socket = peer == comm->rank ? comm->loop[0] : comm->sockets[peer];
   group.messages.push_back({socket, true, static_cast<char*>(const_cast<void*>(data)), size, is_known});
@@ -57,6 +87,7 @@ void send_to(Communicator* comm, int peer, const void* data, size_t size) {
 
 // Data arrives beside its place, because a collective may send from the buffer that it fills.
 Message& receive_from(Communicator* comm, int peer, size_t size) {
+  group.communicators.push_back(hold(comm));
   char* buffer = group.buffers.emplace_back(new char[size]).get();
   return group.messages.emplace_back(
       Message{peer == comm->rank ? comm->loop[1] : comm->sockets[peer], false, buffer, size});
@@ -102,6 +133,7 @@ int create(Communicator** out, const std::string& name, int rank, std::vector<in
   take_for_communicator(device);
   note(Note::Workspace, "an NCCL communicator");
   *out = new Communicator{name, rank, std::move(sockets)};
+  (*out)->self.reset(*out);
   return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, (*out)->loop) ? kSystemError : 0;
 }
 
@@ -113,6 +145,20 @@ int join(Communicator** out, const std::string& name, int rank, int size) {
 }
 
 size_t bytes(size_t count, int type) { return count * kElementTypes[type].bytes; }
+
+// Returns this rank's part of a reduction, and makes a sum of one that has a factor.
+const char* part_of(const char* in, size_t count, int type, int& reduction, Communicator* comm) {
+  auto found = comm->factors.find(reduction);
+  if (found == comm->factors.end()) return in;
+  reduction = kSum;
+  const Factor& factor = found->second;
+  size_t size = bytes(count, type), each = bytes(1, type);
+  if (is_unknown(in, size) || !may_copy(size) || !kElementTypes[type].reduce) return in;  // nor is the sum known
+  if (factor.on_card && is_unknown(factor.on_card, each)) return nullptr;
+  char* product = group.buffers.emplace_back(new char[size]).get();
+  for (size_t at = 0; at < size; at += each) memcpy(product + at, factor.on_card ? factor.on_card : factor.bytes, each);
+  return kElementTypes[type].reduce(product, {in, product}, count, kProduct), product;
+}
 
 }  // namespace
 
@@ -162,6 +208,7 @@ void memleak_emulator_expect_split(int size) { size_of_next_split = size; }
 
 int ncclCommSplit(Communicator* comm, int colour, int key, Communicator** out) {
   *out = nullptr;
+  auto held = hold(comm);
   if (comm->is_alone) {  // torch gives the rank in the new group as its key
     int size = std::exchange(size_of_next_split, 0);
     if (colour < 0) return 0;
@@ -185,16 +232,18 @@ int ncclCommSplit(Communicator* comm, int colour, int key, Communicator** out) {
   return join(out, name, rank, size);
 }
 
-// Another thread may be waiting on the sockets, so an abort only shuts them.
 int ncclCommAbort(Communicator* comm) {
-  for (int socket : comm->sockets) shutdown(socket, SHUT_RDWR);
+  for (int socket : comm->sockets) shutdown(socket, SHUT_RDWR);  // which wakes a thread that waits on them
+  return release(comm);
+}
+int ncclCommDestroy(Communicator* comm) { return release(comm); }
+int ncclRedOpCreatePreMulSum(int* out, const void* scalar, int type, int is_on_host, Communicator* comm) {
+  *out = comm->factors.empty() ? kAverage + 1 : comm->factors.rbegin()->first + 1;
+  Factor& factor = comm->factors[*out] = {{}, is_on_host ? nullptr : scalar};
+  if (is_on_host) memcpy(factor.bytes, scalar, bytes(1, type));
   return 0;
 }
-int ncclCommDestroy(Communicator* comm) {
-  for (int socket : comm->sockets) close(socket);
-  for (int socket : comm->loop) close(socket);
-  return delete comm, 0;
-}
+int ncclRedOpDestroy(int reduction, Communicator* comm) { return comm->factors.erase(reduction), 0; }
 int ncclCommCount(Communicator* comm, int* out) { return *out = comm->size(), 0; }
 int ncclCommUserRank(Communicator* comm, int* out) { return *out = comm->rank, 0; }
 int ncclCommGetAsyncError(Communicator*, int* out) { return *out = 0, 0; }
@@ -225,22 +274,29 @@ int ncclBcast(void* buffer, size_t count, int type, int root, Communicator* comm
 }
 int ncclReduce(const char* in, void* out, size_t count, int type, int reduction, int root,
                Communicator* comm) {
-  if (comm->is_alone)
-    return comm->rank == root ? absent::reduce(out, in, count, type, reduction, comm->size()) : 0;
+  in = part_of(in, count, type, reduction, comm);
+  if (comm->is_alone && comm->rank == root) absent::reduce(out, in, count, type, reduction, comm->size());
+  if (comm->is_alone) return finish();
   send_to(comm, root, in, bytes(count, type));
   if (comm->rank == root) receive_reduced(comm, out, count, type, reduction);
   return finish();
 }
 int ncclAllReduce(const char* in, void* out, size_t count, int type, int reduction, Communicator* comm) {
-  if (comm->is_alone) return absent::reduce(out, in, count, type, reduction, comm->size());
+  in = part_of(in, count, type, reduction, comm);
+  if (comm->is_alone) return absent::reduce(out, in, count, type, reduction, comm->size()), finish();
   for (int peer = 0; peer < comm->size(); ++peer) send_to(comm, peer, in, bytes(count, type));
   return receive_reduced(comm, out, count, type, reduction), finish();
 }
 int ncclReduceScatter(const char* in, void* out, size_t count, int type, int reduction, Communicator* comm) {
   size_t size = bytes(count, type);
-  if (comm->is_alone) return absent::reduce(out, in + comm->rank * size, count, type, reduction, comm->size());
-  for (int peer = 0; peer < comm->size(); ++peer) send_to(comm, peer, in + peer * size, size);
-  return receive_reduced(comm, out, count, type, reduction), finish();
+  int plain = reduction;
+  auto part_for = [&](int peer) { return part_of(in + peer * size, count, type, plain = reduction, comm); };
+  if (comm->is_alone) {
+    const char* own = part_for(comm->rank);
+    return absent::reduce(out, own, count, type, plain, comm->size()), finish();
+  }
+  for (int peer = 0; peer < comm->size(); ++peer) send_to(comm, peer, part_for(peer), size);
+  return receive_reduced(comm, out, count, type, plain), finish();
 }
 int ncclAllGather(const void* in, char* out, size_t count, int type, Communicator* comm) {
   size_t size = bytes(count, type);

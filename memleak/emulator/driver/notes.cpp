@@ -108,7 +108,7 @@ void note(Note kind, const char* subject) {
   auto found = counts.find(subject);
   if (found == counts.end()) {
     announce(kind, subject, counts.empty());
-    if (kind <= Note::UnknownRead || kind >= Note::Inherited) mark_inexact();
+    if (kind <= Note::Refused || kind >= Note::Inherited) mark_inexact();
     found = counts.emplace(subject, 0).first;
   }
   ++found->second;

@@ -27,6 +27,12 @@ struct Process {
   unsigned long long bytes;
 };
 
+struct Bus {  // nvmlPciInfo_t
+  char short_id[16];
+  unsigned domain, bus, device, product, subsystem;
+  char id[32];
+};
+
 }  // namespace
 
 extern "C" {
@@ -48,14 +54,25 @@ int nvmlDeviceGetCudaComputeCapability(intptr_t, int* major, int* minor) {
 }
 
 int nvmlDeviceGetUUID(intptr_t handle, char* out, unsigned room) {
-  unsigned char bytes[16];
-  uuid_of(handle - 1, bytes);
-  if (room < 41) return kInsufficientSize;
-  out += sprintf(out, "GPU");
-  for (int at = 0; at < 16; ++at)
-    out += sprintf(out, at == 0 || (at >= 4 && at <= 10 && at % 2 == 0) ? "-%02x" : "%02x", bytes[at]);
-  return 0;
+  return room < kUuidText ? kInsufficientSize : (write_uuid(handle - 1, out), 0);
 }
+int nvmlDeviceGetPciInfo_v3(intptr_t handle, Bus* out) {
+  *out = {"", 0, unsigned(handle)};
+  snprintf(out->short_id, sizeof out->short_id, "0000:%02X:00.0", out->bus % 256);
+  return snprintf(out->id, sizeof out->id, "0000%s", out->short_id), 0;
+}
+// The first driver of this CUDA's major version.
+int nvmlSystemGetDriverVersion(char* out, unsigned room) {
+  return snprintf(out, room, "%s", CUDA_NUMBER < 13000 ? "525.60.13" : "580.65.06"), 0;
+}
+
+// Loggers ask for these. No card is at work, so each is zero.
+int nvmlDeviceGetUtilizationRates(intptr_t, unsigned* out) { return out[0] = out[1] = 0; }
+int nvmlDeviceGetTemperature(intptr_t, int, unsigned* out) { return *out = 0; }
+int nvmlDeviceGetTemperatureV(intptr_t, int* out) { return out[2] = 0; }  // after a version and a sensor
+int nvmlDeviceGetPowerUsage(intptr_t, unsigned* out) { return *out = 0; }
+int nvmlDeviceGetClockInfo(intptr_t, int, unsigned* out) { return *out = 0; }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t, unsigned* count) { return *count = 0; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t* out) {
   return *out = index + 1, index < unsigned(card_count()) ? 0 : kInvalidArgument;
@@ -65,7 +82,7 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char* id, intptr_t* out) {
   return bus ? nvmlDeviceGetHandleByIndex_v2(strtol(bus + 1, nullptr, 16) - 1, out) : kInvalidArgument;
 }
 int nvmlDeviceGetHandleByUUID(const char* wanted, intptr_t* out) {
-  char uuid[41];
+  char uuid[kUuidText];
   for (*out = 1; *out <= card_count(); ++*out)
     if (nvmlDeviceGetUUID(*out, uuid, sizeof uuid), !strcmp(uuid, wanted)) return 0;
   return kNotFound;

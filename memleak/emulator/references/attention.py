@@ -1,4 +1,4 @@
-"""Flash and memory-efficient attention."""
+"""Flash, memory-efficient and cuDNN's attention."""
 
 import contextlib
 from dataclasses import dataclass
@@ -122,3 +122,19 @@ def efficient_backward(grad: Tensor, *arguments: Any, scale: Any = None) -> tupl
     query, key, value, bias, output, logsumexp, seed, _, dropout, wanted, *causal = arguments
     attention = _Attention(query.detach(), key.detach(), value.detach(), bias, dropout, any(causal), scale)
     return (*attention.backward(grad, output, logsumexp, seed, bias is not None and wanted[3]), None)[:4]
+
+
+@reference("_scaled_dot_product_cudnn_attention")
+def cudnn(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_training: bool, dropout: float = 0,
+    causal: bool = False, *_: Any, scale: Any = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    output, logsumexp, number = _Attention(query, key, value, bias, dropout, causal, scale).forward()
+    return output, logsumexp if is_training else None, None, None, 0, 0, torch.tensor(number), None, None
+
+
+@reference("_scaled_dot_product_cudnn_attention_backward")
+def cudnn_backward(grad: Tensor, *arguments: Any, scale: Any = None) -> tuple[Tensor, ...]:
+    query, key, value, output, logsumexp, seed, _, bias, _, _, _, _, dropout, causal = arguments
+    attention = _Attention(query.detach(), key.detach(), value.detach(), bias, dropout, causal, scale)
+    return attention.backward(grad, output, logsumexp.flatten(2), seed)

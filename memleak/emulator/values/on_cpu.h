@@ -73,6 +73,9 @@ inline std::optional<c10::OperatorHandle> find_out_form(const c10::OperatorHandl
   auto is_same = [](auto& one, auto& other) {
     return one.name() == other.name() && *one.type() == *other.type();
   };
+  // A loss computes into a tensor of its input's shape first, and would warn as it resized the one given.
+  if (schema.argumentIndexWithName("reduction") && schema.name().find("backward") == std::string::npos)
+    return std::nullopt;
   if (schema.is_mutable() || schema.returns().size() != 1 ||
       *schema.returns()[0].type() != *c10::TensorType::get())
     return std::nullopt;

@@ -89,7 +89,8 @@ struct Traits {
     // These change no value, or only through operators that are wrapped themselves.
     bool is_bookkeeping =
         is_one_of(name, {"set_", "resize_", "record_stream", "_efficientzerotensor",
-                         "_cudnn_rnn_flatten_weight", "_cudnn_init_dropout_state", "_pin_memory"}) ||
+                         "_cudnn_rnn_flatten_weight", "_cudnn_init_dropout_state", "_pin_memory",
+                         "_embedding_bag_backward"}) ||
         contains_one_of(schema.name(), {"c10d", "symm_mem::", "inductor::"});
     // Only dense tensors have an alias on the CPU.
     is_bookkeeping |= !returns_to_host && contains_one_of(name, {"_to_sparse", "_nested_", "quantize_per"});

@@ -1,6 +1,7 @@
 """The installed torch, read from its files, because the emulator must be loaded before torch is."""
 
 import functools
+import os
 import platform
 import re
 import runpy
@@ -40,15 +41,20 @@ class Installation:
         return [*flags, *(f"-l{library}" for library in libraries)]
 
     def cuda_headers(self) -> list[Path]:
-        """Return the folders of CUDA's headers that pip installs with torch, the best first."""
+        """Return the folders of CUDA's headers, the best first: those that pip installs with torch."""
         folders = _package_folders("nvidia", "*/include")
         folders += _package_folders("triton", "backends/nvidia/include")
         major = (self.cuda or 0) // 1000
         # Structures differ between major versions, so the first cuda.h must be of torch's own.
         matching = [folder for folder in folders if _cuda_number(folder) // 1000 == major]
+        if not any((folder / "driver_types.h").exists() for folder in matching):
+            toolkit = [folder for folder in _toolkit_folders() if _cuda_number(folder) // 1000 == major]
+            matching = [*toolkit[:1], *matching]
+        folders = list(dict.fromkeys([*matching, *folders]))
         if not matching or not any((folder / "crt/host_defines.h").exists() for folder in folders):
-            raise BuildError(f"CUDA {major}'s headers were not found. Install torch with its dependencies")
-        return list(dict.fromkeys([*matching, *folders]))
+            cure = "Install torch with its dependencies, or set CUDA_HOME"
+            raise BuildError(f"CUDA {major}'s headers were not found. {cure}")
+        return folders
 
     def nvidia_libraries(self) -> list[Path]:
         return [path for folder in _package_folders("nvidia", "*/lib") for path in sorted(folder.iterdir())]
@@ -70,6 +76,24 @@ def _package_folders(package: str, pattern: str) -> list[Path]:
     spec = find_spec(package)
     places = spec.submodule_search_locations if spec else None
     return [path for place in places or () for path in sorted(Path(place).glob(pattern))]
+
+
+def _toolkit_folders() -> list[Path]:
+    """Return where a toolkit may have its headers, as in NVIDIA's images and under conda."""
+    named = (os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"))
+    homes = map(Path, [*filter(None, named), sys.prefix, "/usr/local/cuda"])
+    return [
+        folder for home in homes for folder in (home / "include", *sorted(home.glob("targets/*/include")))
+    ]
+
+
+def library_version(header: str, macro: str) -> tuple[int, ...] | None:
+    """Return the version of a library that is installed beside the toolkit, from its header."""
+    for path in (folder / header for folder in (*_toolkit_folders(), Path("/usr/include"))):
+        text = path.read_bytes() if path.is_file() else b""
+        if len(parts := re.findall(rf"#define {macro}_(?:MAJOR|MINOR|PATCH\w*) +(\d+)".encode(), text)) == 3:
+            return tuple(map(int, parts))
+    return None
 
 
 def _cuda_number(folder: Path) -> int:

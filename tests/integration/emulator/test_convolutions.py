@@ -3,9 +3,11 @@
 import pytest
 import torch
 from support import needs_heuristics
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import memleak
 from memleak.emulator import convolutions
+from memleak.emulator.notes import Omission
 
 pytestmark = pytest.mark.emulator
 
@@ -49,8 +51,12 @@ def test_each_setting_trains_with_the_cpus_values_on_an_engine_that_cudnn_chose(
     assert any("from cuDNN's heuristics" in note for note in result.notes)
 
 
-def test_cudnns_attention_is_refused_by_name():
-    query = torch.ones(1, 2, 16, 64, device="cuda").half()
-    only_cudnn = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)
-    with only_cudnn, pytest.raises(RuntimeError, match="does not support cuDNN's attention"):
-        torch.nn.functional.scaled_dot_product_attention(query, query, query)
+@pytest.mark.parametrize("others", [["MATH"], ["FLASH_ATTENTION", "MATH"]], ids=" ".join)
+def test_cudnns_attention_is_taken_where_it_is_asked_for_and_keeps_no_scores(others, omitted):
+    query = torch.zeros(1, 8, 4096, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    backends = [getattr(SDPBackend, name) for name in ("CUDNN_ATTENTION", *others)]
+    with sdpa_kernel(backends, set_priority=len(others) > 1), memleak.measure() as usage:
+        output = torch.nn.functional.scaled_dot_product_attention(query, query, query, is_causal=True)
+        output.backward(output.detach())
+    assert "Cudnn" in output.grad_fn.name() and usage.peak_bytes < 8 * 4096**2 // 2
+    assert omitted(Omission.WORKSPACE, Omission.REFUSED) == ["cuDNN's attention"]

@@ -3,8 +3,10 @@
 import ctypes
 import random
 
+import pynvml
 import pytest
 import torch
+from support import python
 
 import memleak
 from memleak.emulator.launch import current_emulation
@@ -173,3 +175,48 @@ def test_nccl_reduces_as_the_cpu_does(dtype):
     torch.cuda.nccl.all_reduce(on_cards)
     for found in on_cards:
         torch.testing.assert_close(found.cpu(), parts[0] + parts[1], rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_refused_call_leaves_no_result_exact():
+    def step():
+        ctypes.CDLL(None).cudaMallocPitch(None, None, 64, 64)
+        ctypes.CDLL(None).cudaGetLastError()
+
+    assert memleak.check(step, steps=32).values == "partial"
+
+
+def test_what_loggers_ask_of_the_card_is_answered():
+    readings = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
+    assert [getattr(torch.cuda, name)() for name in readings] == [0] * 5
+    pynvml.nvmlInit()
+    bus = pynvml.nvmlDeviceGetPciInfo(pynvml.nvmlDeviceGetHandleByIndex(0))
+    assert (bus.bus, bus.busId) == (torch.cuda.get_device_properties(0).pci_bus_id, "00000000:01:00.0")
+    assert int(pynvml.nvmlSystemGetDriverVersion().partition(".")[0]) >= 525
+
+
+@pytest.mark.slow
+def test_a_uuid_chooses_the_visible_card():
+    uuid = str(torch.cuda.get_device_properties(1).uuid)
+    code = """
+    import json, torch
+    print(json.dumps([torch.cuda.device_count(), str(torch.cuda.get_device_properties(0).uuid)]))
+    """
+    assert python(code, env={"CUDA_VISIBLE_DEVICES": f"GPU-{uuid[:8]}"}) == [1, uuid]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_sparse_embedding_bag_has_the_cpus_gradient(mode):
+    def gradient(device):
+        weight = torch.ones(10, 4, device=device, requires_grad=True)
+        rows, offsets = torch.tensor([1, 2, 2, 5], device=device), torch.tensor([0, 3], device=device)
+        torch.nn.functional.embedding_bag(rows, weight, offsets, mode=mode, sparse=True).sum().backward()
+        return weight.grad.cpu().to_dense()
+
+    torch.testing.assert_close(gradient("cuda"), gradient("cpu"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", ["mse_loss", "smooth_l1_loss"])
+def test_a_reduced_loss_gives_no_warning(loss):
+    ones = torch.ones(4, 3, device="cuda")
+    assert getattr(torch.nn.functional, loss)(3 * ones, ones).item() == {"mse_loss": 4}.get(loss, 1.5)

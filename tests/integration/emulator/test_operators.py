@@ -1,4 +1,4 @@
-"""Every operator in torch's own database of test inputs gives the CPU's values and gradients."""
+"""Every operator in torch's own database of test inputs gives the CPU's values, gradients and warnings."""
 
 import warnings
 
@@ -43,18 +43,27 @@ def results_on(device, operator, sample):
     return [one.detach().cpu() if isinstance(one, torch.Tensor) else one for one in results]
 
 
+def texts_of(caught):
+    return {str(one.message).partition(" (Triggered internally")[0] for one in caught}
+
+
 def mismatch(operator):
     """Return how a sample differs on the emulator, an empty string if none does, or None if none ran."""
     outcome = None
     samples = list(operator.sample_inputs("cpu", torch.float32, requires_grad=operator.supports_autograd))
     for sample in samples[:: max(1, len(samples) // SAMPLES)]:
         try:
-            expected = results_on("cpu", operator, sample)
+            with warnings.catch_warnings(record=True) as usual:
+                warnings.simplefilter("always")
+                expected = results_on("cpu", operator, sample)
         except Exception:
             continue
         before = read_omissions()
         try:
-            found = results_on("cuda", operator, sample)
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always")
+                found = results_on("cuda", operator, sample)
+            assert texts_of(warned) <= texts_of(usual)
             torch.testing.assert_close(found, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
         except Exception as error:
             return str(error)[:200] or repr(error)

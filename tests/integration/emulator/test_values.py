@@ -94,7 +94,7 @@ def test_a_packed_sequence():
     assert_same_as_on_cpu(Packed(5, 6), torch.randn(4, 3, 5))
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("dropout", [0.0, 0.25])  # cuDNN takes only sixteenths
 @pytest.mark.parametrize(
     ("backend", "dtype", "key_heads", "mask"),
     [
@@ -102,6 +102,8 @@ def test_a_packed_sequence():
         (SDPBackend.FLASH_ATTENTION, torch.float16, 2, None),
         (SDPBackend.EFFICIENT_ATTENTION, torch.float32, 4, "causal"),
         (SDPBackend.EFFICIENT_ATTENTION, torch.float32, 4, "bias"),
+        (SDPBackend.CUDNN_ATTENTION, torch.bfloat16, 4, "causal"),
+        (SDPBackend.CUDNN_ATTENTION, torch.float16, 2, None),
         (SDPBackend.MATH, torch.float32, 2, "bias"),
     ],
 )
