@@ -122,3 +122,21 @@ def test_the_freed_marker(pytester):
         assert (finding["metric"], finding["value"]) == ("retained_bytes", 12004)
         assert finding["sites"][0]["source"] == "KEPT.append(torch.zeros(3001))"
         assert ".KEPT (list" in finding["retainers"][0]
+
+
+def test_a_tensor_is_found_in_a_large_collection_of_plain_data():
+    code = """
+    import json, memleak, torch
+
+    class Row:
+        table = torch.ones(1001)
+
+        def __init__(self):
+            self.fields = {"values": [1.5]}
+
+    rows, records = [Row() for _ in range(500)], [{"id": [number]} for number in range(25_000)]
+    records[20_000]["id"].append(torch.ones(2001))
+    del Row
+    print(json.dumps([[one.path.partition(" ")[0], one.bytes] for one in memleak.holders("cpu").holders]))
+    """
+    assert python(code) == [["records", 8004], ["rows", 4004]]

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -37,17 +38,23 @@ def find_holders(
 
     What no name reaches is looked into, unless it is to be called `unnamed`.
     """
-    walk, left, held = Walk(), dict(sizes), dict[int, tuple[Visit, Counter[str]]]()
+    walk, left, held = Walk(skips_data=True), dict(sizes), dict[int, tuple[Visit, Counter[str]]]()
     users, libraries = find_roots(workload)
+    owners: dict[tuple[int, type], tuple[Visit, str]] = {}
     with collector_paused():
         for roots in (*notebook_roots(), users, *([libraries] if into_libraries else [])):
             # An optimizer is nearer to the parameters than their model is.
             for visit, _ in walk.spread(
                 roots, into_libraries=roots is libraries, last=(torch.optim.Optimizer,)
             ):
-                if size := sum(left.pop(address, 0) for address in addresses_of(visit.thing)):
-                    owner, content = _owner_of(visit.path())
-                    held.setdefault(id(owner), (owner, Counter()))[1][content] += size
+                if size := sum(map(left.pop, addresses_of(visit.thing), repeat(0))):
+                    place = (id(visit.parent), type(visit.thing))
+                    owner, content = known = owners.get(place) or _owner_of(visit.path())
+                    if owner is not visit:  # so its siblings have the same
+                        owners[place] = known
+                    if id(owner) not in held:
+                        held[id(owner)] = owner, Counter()
+                    held[id(owner)][1][content] += size
                 if not left:
                     break
         totals, caches, writer = Counter[str](), [], PathWriter()

@@ -8,6 +8,7 @@ import gc
 import inspect
 import itertools
 import math
+import operator
 import sys
 import threading
 import time
@@ -28,6 +29,7 @@ MAX_SECONDS = 15.0
 HANDLED = "the exception that is being handled"
 _ROOM_PER_OBJECT = 1024  # four times what a walk takes, so that it never uses up the memory itself
 _AT_ONCE = 10_000  # items of one collection, so that a data set does not keep the other names waiting
+_MANY, _DATA_DEPTH, _MOST_AT_A_LEVEL = 100, 6, 50 * _AT_ONCE  # for a look at many items together
 LEAVES = frozenset({str, bytes, bytearray, int, float, complex, bool, type(None), types.CodeType, range})
 _RESUMABLE = frozenset({types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType})
 _BOOKKEEPING = ("__builtins__", "__loader__", "__spec__", "__cached__", "__doc__")
@@ -109,8 +111,34 @@ def referents(thing: Any) -> list[Any]:
         return [part for part in gc.get_referents(thing) if type(part) is not dict or part]
     if not _has_named_links(kind):
         return gc.get_referents(thing)
+    if kind is sys.modules["torch"].Tensor:
+        links = tensor_links(thing)
+        return [target for _, target in links] + gc.get_referents(thing) if links else gc.get_referents(thing)
     named = [target for _, target in named_links(thing)]
     return named if kind in (types.FunctionType, types.FrameType) else named + gc.get_referents(thing)
+
+
+def _classes_of_data(things: list[Any]) -> list[type] | None:
+    """Return the classes that these lead to, if all else is plain data. It takes a whole level at a time."""
+    classes: dict[int, type] = {}
+    for _ in range(_DATA_DEPTH):
+        kinds = dict(zip(map(id, map(type, things)), map(type, things), strict=True))
+        if len(things) > _MOST_AT_A_LEVEL or not all(map(_may_be_data, kinds.values())):
+            return None
+        if metaclasses := {key for key, kind in kinds.items() if issubclass(kind, type)}:
+            are_classes = list(map(metaclasses.__contains__, map(id, map(type, things))))
+            found = list(itertools.compress(things, are_classes))
+            classes.update(zip(map(id, found), found, strict=True))
+            things = list(itertools.compress(things, map(operator.not_, are_classes)))
+        if not (things := gc.get_referents(*things)):
+            return list(classes.values())
+    return None
+
+
+@cached_by_type
+def _may_be_data(kind: type) -> bool:
+    holds_more = issubclass(kind, (types.ModuleType, sys.modules["torch"].UntypedStorage))
+    return not (holds_more or _has_named_links(kind))
 
 
 def namespace_of(module: object) -> dict[str, Any]:
@@ -223,8 +251,12 @@ class Walk:
 
     latest = math.inf  # when any walk must end, by the monotonic clock
 
-    def __init__(self, share: float = 1) -> None:
-        """It may take this `share` of the time that is left."""
+    def __init__(self, share: float = 1, *, skips_data: bool = False) -> None:
+        """It may take this `share` of the time that is left.
+
+        One that `skips_data` does not visit the items of a large collection that lead to no tensor.
+        """
+        self._skips_data = skips_data
         self.visits: dict[int, Visit] = {}
         self.is_complete = True
         self._names: Counter[str] = Counter()
@@ -241,7 +273,7 @@ class Walk:
         Instances of the classes in `last` wait until there is nothing else.
         """
         visits, queue, unfinished = self.visits, deque[Visit](), dict[int, Iterator[Any]]()
-        waiting = deque[Visit]()
+        waiting, passed = deque[Visit](), set[int]()  # the second has classes that are not entered
 
         def reach(thing: Any, parent: Visit | None, name: str = "") -> None:
             kind = type(thing)
@@ -249,6 +281,7 @@ class Walk:
             if issubclass(kind, type):
                 file = _file_of_class(thing)
                 if is_harness_file(file) or not (into_libraries or is_user_file(file)):
+                    passed.add(id(thing))
                     return
             elif is_module or is_harness_file(_file_of_type(kind)):
                 return
@@ -268,8 +301,10 @@ class Walk:
                 targets = referents(visit.thing)
                 yield visit, targets
                 rest = iter(targets)
-            for target in (part := list(itertools.islice(rest, _AT_ONCE))):
-                if type(target) not in LEAVES and id(target) not in visits:
+            part = list(itertools.islice(rest, _AT_ONCE))
+            classes = _classes_of_data(part) if self._skips_data and len(part) >= _MANY else None
+            for target in part if classes is None else classes:
+                if type(target) not in LEAVES and id(target) not in visits and id(target) not in passed:
                     reach(target, visit)
             if len(part) == _AT_ONCE:
                 unfinished[id(visit)] = rest

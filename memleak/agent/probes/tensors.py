@@ -16,6 +16,8 @@ from memleak.system.threads import wait_for_backward
 T = TypeVar("T")
 _BASE: Any = torch._C.TensorBase
 _FUNCTION_CONTEXT: Any = torch._C._FunctionBase
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_has_modes = torch._C._is_torch_function_mode_enabled
 _BACKWARD_SECONDS = 5
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -42,6 +44,16 @@ def is_node_type(kind: type) -> bool:
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     """Return the storages with real memory behind a tensor. Wrappers and meta tensors have none."""
+    try:  # the usual case, of which a heap may have a million
+        if (
+            type(tensor) in _PLAIN
+            and not _has_modes()
+            and tensor.layout is torch.strided
+            and not tensor.is_meta
+        ):
+            return [storage] if (storage := _BASE.untyped_storage(tensor)).data_ptr() else []
+    except RuntimeError:
+        return []
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         try:
             parts = [getattr(_BASE, name)(tensor) for name in _SPARSE_PARTS.get(tensor.layout, ())]
@@ -69,6 +81,12 @@ class _Graphs:
 
 def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
     """Return the references that a tensor keeps in C++, where the garbage collector cannot see them."""
+    try:  # the usual case, in which no backward pass sets anything
+        if type(tensor) is torch.Tensor and not (_has_modes() or tensor.requires_grad):
+            base, grad = tensor._base, tensor.grad
+            return [("._base", base)] * (base is not None) + [(".grad", grad)] * (grad is not None)
+    except RuntimeError:
+        return []
     links: list[tuple[str, Any]] = []
     # torch raises for an undefined tensor, and for a view whose base was changed in place.
     with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
@@ -124,7 +142,7 @@ def existing_storages(kind: str = "cpu") -> Iterator[torch.UntypedStorage]:
     wanted = {id(one) for base in kinds for one in _subclasses(base)}  # far quicker than asking each object
     pending: list[Any] = [*compress(objects, map(wanted.__contains__, map(id, map(type, objects))))]
     del objects
-    seen = {id(thing): thing for thing in pending}
+    seen = dict(zip(map(id, pending), pending, strict=True))
     while pending:
         thing = pending.pop()
         links: list[tuple[str, Any]] = []
@@ -136,7 +154,9 @@ def existing_storages(kind: str = "cpu") -> Iterator[torch.UntypedStorage]:
         elif type(thing) is torch.UntypedStorage and thing.device.type == kind:
             with contextlib.suppress(RuntimeError):  # the placeholder of a wrapper subclass
                 storages = [thing] if thing.data_ptr() else []
-        yield from (storage for storage in storages if storage.device.type == kind)
+        for storage in storages:
+            if storage.device.type == kind:
+                yield storage
         for _, target in links:
             if id(target) not in seen:
                 seen[id(target)] = target
