@@ -85,11 +85,13 @@ def test_an_out_of_memory_error_has_one(tmp_path, options):
     result = measured("watch", *options, write(tmp_path / "big.py", TOO_LARGE)).result
     found, weights = result["breakdown"], 4 * 1025 * 1024
     expected = dict.fromkeys(["parameters", "gradients", "optimizer"], weights)
-    assert only_finding(result)["cause"] == "too_large" and found["categories"].items() >= expected.items()
+    assert only_finding(result)["cause"] == "large_input" and found["categories"].items() >= expected.items()
     assert found["categories"]["activations"] >= 2**20
     if "--breakdown" in options:
         assert found["moment"] == "out-of-memory" and 7 in [site["line"] for site in found["sites"]]
         assert found["refused_bytes"] == (2**58 if "cuda" in options else None)
+    elif "cuda" in options:
+        assert (found["moment"], found["refused_bytes"]) == ("out-of-memory", 2**58)
     else:
         assert found["moment"] == "after-out-of-memory" and "--breakdown" in " ".join(result["notes"])
 
