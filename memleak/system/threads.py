@@ -1,7 +1,9 @@
 """Keeps a search of the heap apart from the program's other threads."""
 
 import contextlib
+import opcode
 import os
+import resource
 import sys
 import threading
 import time
@@ -11,7 +13,8 @@ from types import FrameType
 
 _TURN_SECONDS = 0.25
 _SURE_SECONDS = 0.0002  # for which a look at the other threads holds
-_looked_at = 0.0
+_ATTRIBUTE_CHANGES = (opcode.opmap["STORE_ATTR"], opcode.opmap["DELETE_ATTR"])
+_last_look = (0.0, 0)  # its time, and how often its thread had slept
 _intervals: list[float] = []  # as each search that is under way found it
 own_threads: set[int] = set()  # memleak's, which run nothing of the program
 
@@ -61,15 +64,32 @@ def frames_in_backward() -> list[FrameType]:
     ]
 
 
-def wait_for_backward(seconds: float) -> bool:
-    """Say whether no other thread is in a backward pass, which changes its graph without the GIL."""
-    global _looked_at
+def _is_dropping_gradient(frame: FrameType) -> bool:
+    code = frame.f_code
+    return "grad" in code.co_names and code.co_code[frame.f_lasti] in _ATTRIBUTE_CHANGES
+
+
+def wait_for_autograd(seconds: float) -> bool:
+    """Say whether no other thread is in a backward pass, or in `tensor.grad = None`.
+
+    Both let go of the GIL while they still point to a tensor that is being freed, and reading that crashes.
+    """
+    global _last_look
     start = time.monotonic()
-    while start - _looked_at > _SURE_SECONDS:
-        if not frames_in_backward():
-            _looked_at = time.monotonic()
+    # To lose the GIL is to sleep. gVisor does not count that, so a look also holds only for a moment.
+    while start - _last_look[0] > _SURE_SECONDS or _sleeps() != _last_look[1]:
+        look, own = (time.monotonic(), _sleeps()), threading.get_ident()
+        others = (frame for thread, frame in sys._current_frames().items() if thread != own)
+        if not (any(map(_is_dropping_gradient, others)) or frames_in_backward()):
+            _last_look = look
+            if look[1] == _sleeps():
+                break
         elif time.monotonic() - start >= seconds:
             return False
         else:
             time.sleep(0.001)
     return True
+
+
+def _sleeps() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

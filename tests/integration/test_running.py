@@ -219,3 +219,29 @@ def test_a_child_that_is_forked_during_a_search_has_its_collector_and_its_thread
         os.wait()
     """
     assert python(code) == [True, 0.005]
+
+
+def test_a_gradient_is_not_read_while_another_thread_frees_it():
+    """torch lets go of the GIL in `grad = None`, while the parameter still points to what it frees."""
+    code = """
+    import sys, threading, torch
+    from memleak.agent.probes.tensors import storages_of, tensor_links
+
+    weights, is_over = [torch.ones(8, requires_grad=True) for _ in range(4)], threading.Event()
+
+    def search():
+        while not is_over.is_set():
+            for weight in weights:
+                [storages_of(target) for _, target in tensor_links(weight)]
+
+    sys.setswitchinterval(1e-4)
+    (thread := threading.Thread(target=search)).start()
+    for _ in range(500):
+        for weight in weights:
+            weight.grad = torch.ones(8)
+            weight.grad = None
+    is_over.set()
+    thread.join()
+    print("true")
+    """
+    assert python(code)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from memleak.agent.probes.collector import Collector, unfrozen_objects
-from memleak.system.threads import wait_for_backward
+from memleak.system.threads import wait_for_autograd
 
 T = TypeVar("T")
 _BASE: Any = torch._C.TensorBase
@@ -64,7 +64,7 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
 
 
 class _Graphs:
-    """A backward pass frees saved tensors and sets gradients without the GIL, so this waits for its end."""
+    """Another thread may be freeing saved tensors or gradients without the GIL, so this waits for that."""
 
     given_up_at = -math.inf  # on a pass that takes long, so that not each node waits for it
 
@@ -73,10 +73,14 @@ class _Graphs:
         if torch._C._current_graph_task_id() >= 0:  # the pass waits for this very thread
             return True
         patience = _BACKWARD_SECONDS * (time.monotonic() - cls.given_up_at > 10 * _BACKWARD_SECONDS)
-        is_over = wait_for_backward(patience)
+        is_over = wait_for_autograd(patience)
         if patience and not is_over:
             cls.given_up_at = time.monotonic()
         return is_over
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return _BASE.grad.__get__(tensor) if _Graphs.are_at_rest() else None  # type: ignore[no-any-return]
 
 
 def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
@@ -93,8 +97,8 @@ def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
         links.append(("._base", _BASE._base.__get__(tensor)))
         node = _BASE.grad_fn.__get__(tensor)
         links.append((".grad_fn", node))
-        if (node is None or _BASE.retains_grad.__get__(tensor)) and _Graphs.are_at_rest():
-            links.append((".grad", _BASE.grad.__get__(tensor)))
+        if node is None or _BASE.retains_grad.__get__(tensor):
+            links.append((".grad", gradient_of(tensor)))
     return [(label, target) for label, target in links if target is not None]
 
 
