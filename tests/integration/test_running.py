@@ -227,7 +227,7 @@ def test_a_gradient_is_not_read_while_another_thread_frees_it():
     import sys, threading, torch
     from memleak.agent.probes.tensors import storages_of, tensor_links
 
-    weights, is_over = [torch.ones(8, requires_grad=True) for _ in range(4)], threading.Event()
+    weights, is_over = [torch.ones(2**20, requires_grad=True) for _ in range(4)], threading.Event()
 
     def search():
         while not is_over.is_set():
@@ -236,9 +236,9 @@ def test_a_gradient_is_not_read_while_another_thread_frees_it():
 
     sys.setswitchinterval(1e-4)
     (thread := threading.Thread(target=search)).start()
-    for _ in range(500):
+    for _ in range(200):
         for weight in weights:
-            weight.grad = torch.ones(8)
+            weight.grad = torch.ones(2**20)  # large, so that freeing it takes long enough
             weight.grad = None
     is_over.set()
     thread.join()

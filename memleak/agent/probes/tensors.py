@@ -80,7 +80,7 @@ class _Graphs:
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return _BASE.grad.__get__(tensor) if _Graphs.are_at_rest() else None  # type: ignore[no-any-return]
+    return _BASE.grad.__get__(tensor) if _Graphs.are_at_rest() else None
 
 
 def tensor_links(tensor: torch.Tensor) -> list[tuple[str, Any]]:
