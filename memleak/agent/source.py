@@ -74,8 +74,8 @@ def _places_at(file: str, line: int) -> list[Place]:
 
 
 def lines_of_loop(file: str, line: int) -> range | None:
-    """Return those of the innermost loop around a line, within its function."""
-    loops = (place.parent for place in _places_at(file, line) if place.is_in_loop)
+    """Return those of the outermost loop around a line, within its function."""
+    loops = (place.parent for place in reversed(_places_at(file, line)) if place.is_in_loop)
     return next((range(one.lineno, one.end_lineno + 1) for one in loops), None)  # type: ignore[attr-defined]
 
 

@@ -92,6 +92,8 @@ def _with_finding(draft: Result, recording: Recording, shortage: Shortage, plan:
         process=status.child.name if status.child else None,
         cause=cause,
     )
+    if draft.has_run_out and breakdown and breakdown.moment == "after-out-of-memory":
+        breakdown = draft.breakdown  # which a journal may have of the moment itself
     draft = replace(draft, breakdown=breakdown or draft.breakdown, holders=shortage.holders)
     return replace(draft, findings=[finding, *findings], device=draft.device or shortage.device)
 

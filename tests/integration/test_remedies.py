@@ -46,7 +46,8 @@ def test_each_figure_is_that_of_the_script_edited_by_hand(framework, tmp_path):
     sharded = fit(
         tmp_path, "--no-remedies", "--world-size", rows["shard"]["cards"], SCRIPT, framework, "shard"
     )
-    planned = fit(tmp_path, "--no-remedies", SCRIPT, framework, *plan["names"])
+    world = ["--world-size", plan["cards"]] * ("shard" in plan["names"])
+    planned = fit(tmp_path, "--no-remedies", *world, SCRIPT, framework, *plan["names"])
     by_hand = [*edited.results, sharded.result, planned.result]
     for row, one in zip([*rows.values(), plan], by_hand, strict=True):
         peak = max(one["metrics"]["peak_bytes"], one["metrics"]["setup_peak_bytes"])

@@ -54,8 +54,16 @@ def test_steps_stops_the_script():
 @pytest.mark.slow
 def test_an_interrupted_or_exhausted_script_is_still_diagnosed(habit):
     done = watch(habit, "leak")
-    assert (done.code, done.result["steps"]) == (1, 170)
-    assert_is_the_planted_leak(done.result)
+    result = done.result
+    assert (done.code, result["steps"]) == (1, 170)
+    if habit == "oom":  # for which the leak is far too small to be the cause
+        shortage = result["findings"].pop(0)
+        assert (shortage["kind"], shortage["value"], shortage["cause"]) == (
+            "out_of_memory",
+            2**60,
+            "large_input",
+        )
+    assert_is_the_planted_leak(result)
 
 
 @pytest.mark.parametrize(

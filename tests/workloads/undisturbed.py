@@ -32,6 +32,7 @@ def churn():
 
 
 def state():
+    gc.collect(0)  # a visit postpones the next collection, and that ends with it
     hooks = (torch.nn.modules.module._global_forward_hooks, sys.gettrace(), sys.getprofile(), gc.callbacks)
     tasks = len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
