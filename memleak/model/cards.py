@@ -15,10 +15,10 @@ MAX_CARDS = 64  # kMaxDevices in the driver
 class Card:
     name: str
     product: str
-    capacity: int  # as CUDA reports it, which is less than nvidia-smi's figure
+    capacity: int  # the lowest that CUDA was seen to report, which is less than nvidia-smi's figure
     capability: str
     multiprocessors: int
-    source: str  # a public printout of the card's properties
+    source: str  # a public printout of that capacity
 
     @property
     def description(self) -> str:
@@ -32,11 +32,13 @@ _ACHATBOT = (
     "/deploy/modal/src/llm/vllm/vlm/skywork_r1v.py"
 )
 _TABLE = [
-    ("t4", "Tesla T4", 15_102, "7.5", 40, "gist.github.com/Terminus-IMRC/5e4b7782c27106dec287050b323cd059"),
+    ("t4", "Tesla T4", 14_909, "7.5", 40, "github.com/Zheng-Chong/CatVTON/issues/133"),
     ("l4", "NVIDIA L4", 22_491, "8.9", 58, "github.com/bottlerocket-os/bottlerocket-kernel-kit/pull/139"),
+    ("l40s", "NVIDIA L40S", 45_486, "8.9", 142, "github.com/stepfun-ai/Step-Video-T2V/issues/8"),
     ("a10g", "NVIDIA A10G", 22_587, "8.6", 80,
      "github.com/meta-pytorch/torchcodec/blob/e7cd67306320c4f675f59031e5f23e0867eb1511"
      "/main/generated_examples/decoding/basic_cuda_example.md"),
+    ("a6000", "NVIDIA RTX A6000", 48_676, "8.6", 84, "github.com/google-research/semivl/issues/18"),
     ("a100-40gb", "NVIDIA A100-SXM4-40GB", 40_339, "8.0", 108,
      "github.com/bottlerocket-os/bottlerocket/pull/3873"),
     ("a100-80gb", "NVIDIA A100-SXM4-80GB", 81_251, "8.0", 108,
@@ -44,6 +46,7 @@ _TABLE = [
     ("h100", "NVIDIA H100 80GB HBM3", 81_089, "9.0", 132,
      "github.com/dudeperf3ct/dudeperf3ct.github.io/blob/30f9cbde8e242203695e79676e16e63091b25ef2"
      "/content/posts/distributed_communication_part1.md"),
+    ("h100-96gb", "NVIDIA H100", 97_269, "9.0", 132, "github.com/pytorch/torchtitan/pull/2510"),
     ("h200", "NVIDIA H200", 143_156, "9.0", 132, _ACHATBOT),
     ("b200", "NVIDIA B200", 182_642, "10.0", 148, _ACHATBOT),
     ("rtx3090", "NVIDIA GeForce RTX 3090", 24_268, "8.6", 82,

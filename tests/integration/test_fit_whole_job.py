@@ -136,7 +136,7 @@ def test_the_needed_card_is_enough_and_little_more(fit):
     done = fit("evaluates_first", 1)
     room = done.result["metrics"]["needed_bytes"] - done.result["metrics"]["headroom_bytes"]
     assert runs_in(room, "evaluates_first", 1) and not runs_in(int(0.98 * room), "evaluates_first", 1)
-    assert "smallest known card that holds it is the t4, with 14.75 GiB" in done.err
+    assert "smallest known card that holds it is the t4, with 14.56 GiB" in done.err
 
 
 def test_a_card_that_cannot_grow_still_gives_the_need():

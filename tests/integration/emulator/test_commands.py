@@ -38,7 +38,9 @@ def one_line(done):
 
 def test_the_list_has_every_card():
     listed = [line.split()[0] for line in memleak("emulate", "--list").out.splitlines()[1:]]
-    assert listed == "t4 l4 a10g a100-40gb a100-80gb h100 h200 b200 rtx3090 rtx4090 rtx5090".split()  # noqa: SIM905
+    assert " ".join(listed) == (
+        "t4 l4 l40s a10g a6000 a100-40gb a100-80gb h100 h100-96gb h200 b200 rtx3090 rtx4090 rtx5090"
+    )
     assert all(card.source.startswith("https://") for card in CARDS.values())
 
 
