@@ -20,7 +20,7 @@ MATRIX ?= 3.10:2.6.0 3.13:2.14.1 3.14:2.10.0
 EMULATOR_MATRIX ?= 2.6.0 2.9.1 2.11.0 2.16.0
 
 .PHONY: run test test-unit test-slow slow-cpu slow-gpu lint gate baseline
-.PHONY: bench bench-rivals bench-bugs upstream libraries matrix emulator-matrix test-gpu test-action
+.PHONY: bench bench-rivals bench-bugs fidelity upstream libraries matrix emulator-matrix test-gpu test-action
 
 run: $(READY)  ## Catch the five upstream faults and clear their fixes
 	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
@@ -70,6 +70,9 @@ bench-rivals: $(READY)  ## Score other leak detectors on the corpus
 
 bench-bugs: $(READY)  ## Score memleak and other leak detectors on real bugs in released libraries
 	CONSTRAINTS=$(CPU_CONSTRAINTS) $(BIN)/python benchmarks/bugs/score.py $(ARGS)
+
+fidelity: $(READY)  ## Compare the emulator with peaks from real cards, and write docs/scoreboard.md
+	$(BIN)/python upstream/fidelity.py $(ARGS)
 
 upstream: $(READY)  ## Reproduce the faults in the released libraries, on the CPU and on an emulated card
 	$(BIN)/python upstream/reproduce.py $(ARGS)

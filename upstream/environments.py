@@ -55,27 +55,35 @@ def _is_current(stamp: Path, recipe: list[str]) -> bool:
     return stamp.is_file() and stamp.read_text() == repr(recipe)
 
 
-def _install(folder: Path, arguments: list[str], stamp: Path, recipe: list[str]) -> None:
+def _install(python: Path, arguments: list[str], stamp: Path, recipe: list[str]) -> None:
     """Run pip, and leave the stamp only if it succeeds, so that a broken install is made again."""
+    folder = stamp.parent
     print(f"Installing into {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--use-pep517"]
+    pip = [python, "-m", "pip", "install", "--quiet", "--use-pep517"]
     if subprocess.run([*pip, *arguments]).returncode:
         raise NotShown(f"pip could not install into {folder.relative_to(ROOT)}.")
     stamp.write_text(repr(recipe))
 
 
-def prepare_today() -> None:
-    folder, shared = ENVS / "today", site.getsitepackages()
-    stamp, recipe = folder / ".libraries", [sys.version, str(ROOT), TORCH, *shared, *TODAY]
+def prepare(name: str, requirements: Sequence[str], torch: str = TORCH) -> Path:
+    """Make an environment with memleak and these, and return its Python. Only another torch is downloaded."""
+    folder, shared = ENVS / name, site.getsitepackages() if torch == TORCH else []
+    python = folder / "bin" / "python"
+    stamp, recipe = folder / ".libraries", [sys.version, str(ROOT), torch, *shared, *requirements]
     if not _is_current(stamp, recipe):
         if subprocess.run([sys.executable, "-m", "venv", "--clear", folder]).returncode:
             raise NotShown(f"{folder.relative_to(ROOT)} could not be created.")
         (packages,) = folder.glob("lib/*/site-packages")
         (packages / "shared.pth").write_text("\n".join(shared))
-        _install(folder, [TORCH, *TODAY], stamp, recipe)
+        _install(python, [torch, *requirements], stamp, recipe)
     stamp, recipe = folder / ".memleak", [(ROOT / "pyproject.toml").read_text()]
     if not _is_current(stamp, recipe):
-        _install(folder, [TORCH, "--editable", str(ROOT)], stamp, recipe)
+        _install(python, [torch, "--editable", str(ROOT)], stamp, recipe)
+    return python
+
+
+def prepare_today() -> None:
+    prepare("today", TODAY)
 
 
 def _prepare_older(release: str) -> Path:
@@ -83,7 +91,7 @@ def _prepare_older(release: str) -> Path:
     stamp, recipe = folder / ".libraries", [sys.version, *OLDER[release]]
     if not _is_current(stamp, recipe):
         shutil.rmtree(folder, ignore_errors=True)
-        _install(folder, ["--no-deps", "--target", str(folder), *OLDER[release]], stamp, recipe)
+        _install(PYTHON, ["--no-deps", "--target", str(folder), *OLDER[release]], stamp, recipe)
     return folder
 
 
