@@ -19,16 +19,14 @@ runs:
     - name: Install
       shell: bash
       env:
-        INSTALL: ${{ inputs.install }}
+        INPUT: ${{ inputs.install }}
         KEEP: ${{ inputs.keep }}
-      run: |
-        read -ra requirements <<< "$INSTALL"
-        bash "$GITHUB_ACTION_PATH/install.sh" "${requirements[@]}"
+      run: python "$GITHUB_ACTION_PATH/with_input.py" bash "$GITHUB_ACTION_PATH/install.sh"
     - name: Gate
       shell: bash
       env:
         GPU: ${{ inputs.gpu }}
-        ARGUMENTS: ${{ inputs.arguments }}
-      run: |
-        read -ra arguments <<< "$ARGUMENTS"
-        python -m memleak gate --gpu "$GPU" --markdown "$GITHUB_STEP_SUMMARY" "${arguments[@]}"
+        INPUT: ${{ inputs.arguments }}
+      run: >-
+        python "$GITHUB_ACTION_PATH/with_input.py"
+        python -m memleak gate --gpu "$GPU" --markdown "$GITHUB_STEP_SUMMARY"

@@ -5,7 +5,8 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 excluded=$(mktemp)
 trap 'rm -f "$excluded"' EXIT
-grep -vxFf <(tr ' ' '\n' <<< "${KEEP:-}") "$here/excluded.txt" > "$excluded"
+kept=$(xargs -n 1 <<< "${KEEP:-}")
+grep -vxFf <(echo "$kept") "$here/excluded.txt" > "$excluded"
 
 # pip cannot leave out a dependency, and uv can. The two packages of NVIDIA's bring CUDA's headers, in 3 MB.
 python -m pip install --quiet 'uv>=0.9.8'
