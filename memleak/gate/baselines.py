@@ -14,8 +14,7 @@ from memleak.system.errors import UsageError
 from memleak.system.files import updating, write_text
 
 SCHEMA = 4
-# The schema that added each field. A file gets the lowest that will do, for older releases to read.
-_ADDED = {"emulated": 2, "gpu": 2, "breakdown": 3, "levels": 4, "recomputes": 4, "ran_to_end": 4}
+_OPTIONAL = ("emulated", "gpu", "breakdown", "levels", "recomputes", "ran_to_end")  # left out when empty
 
 
 @dataclass(frozen=True)
@@ -114,11 +113,9 @@ def _merge_into(
     workloads = {name: kinds for name, kinds in workloads.items() if kinds}
     for (name, kind), entry in entries.items():
         workloads.setdefault(name, {})[kind] = entry
-    document: dict[str, Any] = {"schema": 1, "workloads": to_plain(workloads)}
+    document: dict[str, Any] = {"schema": SCHEMA, "workloads": to_plain(workloads)}
     for plain in (plain for kinds in document["workloads"].values() for plain in kinds.values()):
-        for name, schema in _ADDED.items():
-            if plain[name]:
-                document["schema"] = max(document["schema"], schema)
-            else:
+        for name in _OPTIONAL:
+            if not plain[name]:
                 del plain[name]
     write_text(path, json.dumps(document, indent=2, sort_keys=True) + "\n")
