@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,8 @@ class Settings:
             if value is None:
                 continue
             try:
-                parsed = _PARSERS[name](value)
+                kind, parse = _PARSERS[name]
+                parsed = parse(_typed(kind, value))
             except UsageError as error:
                 raise UsageError(f"Bad {name.replace('_', '-')}: {error}") from None
             if name == "ignore":
@@ -89,25 +90,37 @@ class Settings:
 DEFAULT_TOLERANCE = Tolerance(relative=0.05, absolute=4096)
 
 
-def _only(holds: Callable[[Any], object], complaint: str) -> Callable[[Any], Any]:
-    """Return a parser that passes on the values for which the test holds."""
+def _typed(kind: Any, value: Any) -> Any:
+    from memleak.model.documents import from_plain  # late, since cattrs would slow --help by half
 
-    def parse(value: Any) -> Any:
-        if not holds(value):
-            raise UsageError(f"{value!r} is {complaint}.")
+    return from_plain(kind, value)
+
+
+def _at_least(least: int) -> Callable[[int], int]:
+    def parse(value: int) -> int:
+        if value < least:
+            raise UsageError(f"it must be {least} or more, not {value}.")
         return value
 
     return parse
 
 
-def _whole_number(least: int) -> Callable[[Any], int]:
-    return _only(lambda value: type(value) is int and value >= least, f"not a whole number, {least} or more")
+def _filled(text: str) -> str:
+    if not text.strip():
+        raise UsageError("it is empty.")
+    return text
 
 
-_text = _only(lambda value: isinstance(value, str) and value.strip(), "not a string with something in it")
-_list = _only(lambda value: isinstance(value, list | tuple), "not a list of strings")
-_mapping = _only(lambda value: isinstance(value, Mapping), "not a table of names and values")
-_seconds = _only(lambda n: type(n) in (int, float) and 0 < n < math.inf, "not a number of seconds above zero")
+def _seconds(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise UsageError(f"it must be a number of seconds above zero, not {value}.")
+    return float(value)
+
+
+def _values(name: str) -> str:
+    if name not in VALUES:
+        raise UsageError(f"{name!r} is none of {', '.join(VALUES)}.")
+    return name
 
 
 def _device(value: Any) -> str:
@@ -117,26 +130,26 @@ def _device(value: Any) -> str:
     return name if name.startswith("cuda") else name.removesuffix(":0")
 
 
-def _gpu(value: Any) -> str:
-    name: str = _text(value).strip()
+def _gpu(text: str) -> str:
+    name = _filled(text).strip()
     if name.lower() == NO_GPU:
         return NO_GPU
     parse_card(name)
     return name
 
 
-def _card_count(value: Any) -> int:
-    if _whole_number(1)(value) > MAX_CARDS:
+def _card_count(value: int) -> int:
+    if _at_least(1)(value) > MAX_CARDS:
         raise UsageError(f"{value} is more than the {MAX_CARDS} cards that can be emulated.")
-    return int(value)
+    return value
 
 
-def _table(value: Any, parse: Callable[[Any], Any]) -> dict[str, Any]:
-    return {_text(name): parse(item) for name, item in _mapping(value).items()}
+def _each(parse: Callable[[Any], Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    return lambda table: {_filled(name): parse(value) for name, value in table.items()}
 
 
-def _rates(value: Any) -> dict[str, float]:
-    rates = _table(value, parse_size)
+def _rates(table: dict[str, Any]) -> dict[str, float]:
+    rates = _each(parse_size)(table)
     known = [*RESOURCES, "cycle"]
     for name in rates:
         if name not in known:
@@ -160,10 +173,9 @@ def _tolerance(value: Any) -> Tolerance:
     return Tolerance(relative=sum(shares), absolute=sum(sizes))
 
 
-def _command(value: Any) -> list[str]:
-    text = _text(value)
+def _command(value: str) -> list[str]:
     try:
-        words = shlex.split(text)
+        words = shlex.split(_filled(value))
     except ValueError as error:
         raise UsageError(f"{value!r} cannot be split into arguments: {str(error).lower()}.") from None
     if words == ["-m"]:
@@ -171,35 +183,32 @@ def _command(value: Any) -> list[str]:
     return words
 
 
-def _scripts(value: Any) -> dict[str, list[str]]:
-    scripts = _table(value, _command)
+def _scripts(table: dict[str, str]) -> dict[str, list[str]]:
+    scripts = _each(_command)(table)
     for name in scripts:
         if not re.fullmatch(r"[\w-]+", name):
             raise UsageError(f"{name!r} is no name for a script. Use letters, digits, '-' and '_'.")
     return scripts
 
 
-_switch = _only(lambda value: isinstance(value, bool), "neither true nor false")
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "device": _device,
-    **dict.fromkeys(("steps", "threads", "ranks", "world_size"), _whole_number(1)),
-    **dict.fromkeys(("warmup", "seed", "rank"), _whole_number(0)),
-    **dict.fromkeys(("max_time", "timeout"), lambda value: float(_seconds(value))),
-    "limits": lambda value: _table(value, parse_size),
-    "tolerate": _rates,
-    **dict.fromkeys(("ignore", "targets"), lambda value: [_text(item) for item in _list(value)]),
-    "max_waste_share": parse_share,
-    "max_waste_bytes": parse_size,
-    "scripts": _scripts,
-    "baseline": _text,
-    "tolerance": lambda value: _table(value, _tolerance),
-    "gpu": _gpu,
-    "gpus": _card_count,
-    "values": _only(lambda value: value in VALUES, f"none of {', '.join(VALUES)}"),
-    "compare_emulated": _switch,
-    "strict": _switch,
-    "breakdown": _switch,
-    "write_files": _switch,
+# Each setting's type as it is written, and what checks or parses it from there.
+_PARSERS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+    "device": (Any, _device),
+    **dict.fromkeys(("steps", "threads", "ranks", "world_size"), (int, _at_least(1))),
+    **dict.fromkeys(("warmup", "seed", "rank"), (int, _at_least(0))),
+    **dict.fromkeys(("max_time", "timeout"), (float, _seconds)),
+    "limits": (dict[str, Any], _each(parse_size)),
+    "tolerate": (dict[str, Any], _rates),
+    **dict.fromkeys(("ignore", "targets"), (list[str], lambda texts: list(map(_filled, texts)))),
+    "max_waste_share": (Any, parse_share),
+    "max_waste_bytes": (Any, parse_size),
+    "scripts": (dict[str, str], _scripts),
+    "baseline": (str, _filled),
+    "tolerance": (dict[str, Any], _each(_tolerance)),
+    "gpu": (str, _gpu),
+    "gpus": (int, _card_count),
+    "values": (str, _values),
+    **dict.fromkeys(("compare_emulated", "strict", "breakdown", "write_files"), (bool, bool)),
 }
 
 
@@ -238,7 +247,7 @@ def load_settings(start: Path | None = None) -> Settings:
         return Settings()
     tools = _tools_in(read_text(path), path)
     try:
-        table = _table(tools.get("memleak", {}), lambda value: value)
+        table = _typed(dict[str, Any], tools.get("memleak", {}))
         for key in table:
             if key.replace("-", "_") not in _PARSERS:
                 known = [name.replace("_", "-") for name in _PARSERS]

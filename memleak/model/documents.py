@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
 
@@ -15,7 +15,7 @@ from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, overrid
 
 from memleak.model.results import SCHEMA, Report, Result
 from memleak.system.errors import UsageError, suggest
-from memleak.system.files import read_text
+from memleak.system.files import reading
 
 T = TypeVar("T")
 _Hook = Callable[[Any, Any], Any]
@@ -26,7 +26,7 @@ def _only(wanted: str, holds: Callable[[Any], bool], hook: _Hook = lambda value,
 
     def structure(value: Any, kind: Any) -> Any:
         if not holds(value):
-            raise ValueError(f"must be {wanted}, not {json.dumps(value)[:60]}.")
+            raise ValueError(f"must be {wanted}, not {json.dumps(value, default=repr)[:60]}.")
         return hook(value, kind)
 
     return structure
@@ -49,14 +49,17 @@ def _converter(strict: bool) -> cattrs.Converter:
     register(bool, _only("true or false", _is(bool)))
     register(str | int, _only("a string or a whole number", _is(str, int)))
     converter.register_structure_hook_func(lambda kind: kind is str, _only("a string", _is(str)))
-    containers: list[tuple[Callable[[Any], bool], str, type, Any]] = [
-        (lambda kind: get_origin(kind) is list, "a list", list, list_structure_factory),
-        (lambda kind: get_origin(kind) is dict, "an object", dict, mapping_structure_factory),
-        (dataclasses.is_dataclass, "an object", dict, make_dict_structure_fn),
+    containers: list[tuple[Callable[[Any], bool], str, Any, Any]] = [
+        (lambda kind: get_origin(kind) is list, "a list", list | tuple, list_structure_factory),
+        (lambda kind: get_origin(kind) is dict, "a table", Mapping, mapping_structure_factory),
+        (dataclasses.is_dataclass, "a table", dict, make_dict_structure_fn),
     ]
     for applies, wanted, plain, factory in containers:
         converter.register_structure_hook_factory(
-            applies, lambda kind, *, w=wanted, p=plain, f=factory: _only(w, _is(p), f(kind, converter))
+            applies,
+            lambda kind, *, w=wanted, p=plain, f=factory: _only(
+                w, lambda value: isinstance(value, p), f(kind, converter)
+            ),
         )
     return converter
 
@@ -67,13 +70,15 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(kind: type[T], value: Any, *, strict: bool = True) -> T:
-    """Build `kind` from parsed JSON, naming the place of any mistake. `strict` refuses unknown keys."""
+    """Build `kind` from JSON or TOML data, and say where a mistake is. `strict` refuses unknown keys."""
     try:
         return _converter(strict).structure(value, kind)
     except cattrs.BaseValidationError as error:
         problem, _, path = cattrs.transform_error(error, format_exception=_explain)[-1].rpartition(" @ $")
         place = re.sub(r"\['(.*?)'\]", r".\1", path).lstrip(".") or "the top level"
         raise UsageError(f"{place} {problem}") from None
+    except ValueError as error:
+        raise UsageError(f"it {error}") from None
 
 
 def _explain(error: BaseException, _: object) -> str:
@@ -94,11 +99,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_document(path: Path, kind: type[T], *, what: str, schema: int, strict: bool) -> T:
     """Read a versioned JSON file as `kind`. `what` names the sort of file in errors."""
-    text = read_text(path)
+    with reading(path):
+        content = path.read_bytes()
     try:
-        data = json.loads(text, object_pairs_hook=_without_repeats)
+        data = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        cause = "it has merge conflict markers" if "\n<<<<<<<" in f"\n{text}" else error
+        cause = "it has merge conflict markers" if re.search(rb"(?m)^<<<<<<<", content) else error
         raise UsageError(f"{path} is not valid JSON: {cause}.") from None
     found = data.pop("schema", None) if isinstance(data, dict) else None
     if type(found) is not int or found < 1:

@@ -1,6 +1,5 @@
-"""Reading text as editors save it, and writing files whole or not at all."""
+"""Reading files, and writing them whole or not at all."""
 
-import codecs
 import contextlib
 import os
 import shutil
@@ -13,17 +12,20 @@ from memleak.system.errors import UsageError
 _LOCK_SECONDS = 120
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8, or UTF-16 with a byte order mark, with any line endings."""
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read or decode the file into a message."""
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        yield
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        raise UsageError(f"Cannot read {path}: byte {error.start} is not UTF-8 text.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise UsageError(f"Cannot read {path}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    with reading(path):
+        return path.read_text(encoding="utf-8-sig")
 
 
 def is_stream(path: Path) -> bool:

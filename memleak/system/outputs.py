@@ -39,11 +39,11 @@ def _head(path: Path) -> bytes:
         return file.read(_HEAD_BYTES)
 
 
-def _text(start: bytes, *patterns: str) -> Callable[[Path], bool]:
+def _text(start: str, *patterns: str) -> Callable[[Path], bool]:
     """A report may have been through a formatter or an editor. Only a file that starts like one is read."""
 
     def is_one(path: Path) -> bool:
-        is_alike = _head(path).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(start)
+        is_alike = _head(path).decode("utf-8-sig", "replace").lstrip().startswith(start)
         text = read_text(path) if is_alike and path.stat().st_size < _LARGEST_REPORT else ""
         return all(re.search(pattern, text) for pattern in patterns)
 
@@ -64,21 +64,21 @@ KINDS = {
     "json": Kind(
         "a JSON report of memleak's",
         "report.json",
-        _text(b"{", r'"schema":\s*\d', r'"environment":\s*{', r'"results":\s*\['),
+        _text("{", r'"schema":\s*\d', r'"environment":\s*{', r'"results":\s*\['),
     ),
-    "junit": Kind("a JUnit report of memleak's", "report.xml", _text(b"<", r'<testsuites name="memleak"')),
+    "junit": Kind("a JUnit report of memleak's", "report.xml", _text("<", r'<testsuites name="memleak"')),
     "markdown": Kind(
         "a Markdown report of memleak's",
         "report.md",
-        _text(b"#", r"\A\s*## \S+ memleak: ", r"\n`[^\n]*`\s*\Z"),  # with nothing added below it
+        _text("#", r"\A\s*## \S+ memleak: ", r"\n`[^\n]*`\s*\Z"),  # with nothing added below it
     ),
-    "html": Kind("an HTML report of memleak's", "report.html", _text(b"<", r"<title>\s*memleak: ")),
+    "html": Kind("an HTML report of memleak's", "report.html", _text("<", r"<title>\s*memleak: ")),
     "snapshot": Kind(
         "an allocator snapshot",
         "snapshot.pickle",
         lambda path: re.match(rb"(?s)\x80.{1,20}\x08segments", _head(path)),
     ),
-    "baseline": Kind("a baseline", "memleak-baseline.json", _text(b"{", r'"schema"', r'"workloads"')),
+    "baseline": Kind("a baseline", "memleak-baseline.json", _text("{", r'"schema"', r'"workloads"')),
     "compact": Kind(
         "an unchanged output of `memleak compact`",
         "compacted.pt",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memleak.system.errors import UsageError
-from memleak.system.files import read_text
+from memleak.system.files import reading
 from memleak.weights.sources import CONFIG, small_files
 
 if TYPE_CHECKING:
@@ -70,8 +70,10 @@ def _refuse_weights(folder: Path) -> None:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
+    with reading(path):
+        content = path.read_bytes()
     try:
-        settings = json.loads(read_text(path))
+        settings = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path}: it is not JSON. {error}.") from None
     if not isinstance(settings, dict):

@@ -55,9 +55,7 @@ def test_an_empty_file_and_an_earlier_report_are_replaced_even_after_an_editor(f
     (folder / "out.json").write_text(sorted_keys)
     for name in FORMATS:
         path = folder / f"out.{name}"
-        path.write_text(
-            path.read_text(), encoding="utf-16" if name == "json" else "utf-8-sig", newline="\r\n"
-        )
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert memleak("inspect", *ALL_REPORTS, "b.pt", cwd=folder).code == 0
     assert all("b.pt" in (folder / f"out.{name}").read_text() for name in FORMATS)
     with (folder / "out.markdown").open("a") as page:

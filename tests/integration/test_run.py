@@ -206,7 +206,7 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_configuration_reads_the_same_however_it_was_saved(tmp_path, encoding):
     text = (
         '[tool.memleak]\r\nmax-time = 5\r\nlimits = { peak_bytes = "1 KiB" }\r\ntolerance.error = "10%"\r\n'
@@ -215,6 +215,12 @@ def test_configuration_reads_the_same_however_it_was_saved(tmp_path, encoding):
     settings = load_settings(tmp_path)
     assert (settings.max_time, settings.limits) == (5, {"peak_bytes": 1024})
     assert settings.tolerance == {"error": Tolerance(0.1, 0)}
+
+
+def test_a_configuration_that_is_not_utf_8_is_refused_as_toml_requires(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.memleak]\n", encoding="utf-16")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        load_settings(tmp_path)
 
 
 @pytest.mark.parametrize(
