@@ -9,6 +9,7 @@ from memleak.analysis.piles import judge_piles
 from memleak.analysis.trend import MIN_STEPS
 from memleak.capture.file import Recording
 from memleak.capture.records import Child, Role
+from memleak.model import routine_notes
 from memleak.model.results import Finding, Result
 
 
@@ -25,7 +26,7 @@ def with_children(
     if trainers and (is_waiting or not draft.steps):  # it only starts them, as a server or mp.spawn does
         leader = max(trainers, key=lambda one: one.steps)
         lead, doubts = drafts[leader]
-        notes = [*lead.notes, f"The steps and the metrics are those of {children[leader].name}."]
+        notes = [*lead.notes, routine_notes.STEPS_OF_A_CHILD.format(children[leader].name)]
         own = [one for one in draft.findings if not (is_waiting and one.kind == "growth")]
         draft = replace(lead, findings=own, notes=notes)
         rest = (one for one in trainers if one is not leader and one.steps >= MIN_STEPS)

@@ -15,6 +15,7 @@ from memleak.analysis.trend import LEAST_STEPS, MAX_STEPS, MIN_STEPS, Run, asses
 from memleak.capture import kinds
 from memleak.capture.file import Recording
 from memleak.capture.records import Role, Stop
+from memleak.model import routine_notes
 from memleak.model.results import Coverage, Finding, Result
 
 # Why memleak cut a run short. It is said beside a finding too.
@@ -49,7 +50,7 @@ def examine(recording: Recording) -> Examined:
         and steps < kinds.PATIENCE
         and settings.steps is None
     ):
-        notes.append(f"A cache that takes over {steps:,} steps to fill would look the same.")
+        notes.append(routine_notes.MAY_BE_A_CACHE.format(f"{steps:,}"))
     findings += [*_retry_findings(recording, findings), *_limit_findings(recording), *status.facts.findings]
     suspected = {case.suspect.key for case in (*cases.standing, *cases.excused)}
     notes += [*_gpu_notes(recording), *notes_on_what_stays(recording, findings, suspected)]

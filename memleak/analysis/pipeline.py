@@ -10,6 +10,7 @@ from memleak.analysis.trend import LEAST_STEPS, MIN_STEPS, Run
 from memleak.capture import kinds
 from memleak.capture.file import Recording
 from memleak.capture.records import Role, Stop
+from memleak.model import routine_notes
 
 # Batches on their way to the parent move every counter of a helper, and its small leaks harm nobody.
 _NOTABLE_BYTES = kinds.MIB
@@ -58,9 +59,7 @@ def sort_out(recording: Recording, found: Found, share: float = _EARLY_SHARE) ->
                 case.suspect = replace(case.suspect, trend=doubt)
             cases.standing.append(case)
         elif case.suspect.is_growing:
-            cases.folds.append(
-                f"{case.suspect.subject} also grows, by {case.rate}, most likely from the same cause."
-            )
+            cases.folds.append(routine_notes.SAME_CAUSE.format(case.suspect.subject, case.rate))
             if case.suspect.kind.is_heap and cause.suspect.kind is kinds.TENSOR:
                 cause.suspect = replace(cause.suspect, heap_per_step=case.suspect.trend.per_step)
     return cases

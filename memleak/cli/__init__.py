@@ -9,11 +9,10 @@ from typing import Any, NoReturn
 
 import click
 
-from memleak.cli.streams import guard_standard_streams
+from memleak.cli.streams import echo, printing, reserve_standard_descriptors, tell
 from memleak.model import __version__
 from memleak.system.errors import UsageError, suggest
 from memleak.system.garbage import collector_paused
-from memleak.system.text import printable
 
 COMMANDS = (
     "list", "run", "watch", "attach", "holders", "gate", "diff", "fit", "emulate", "weights", "inspect",
@@ -23,12 +22,17 @@ COMMANDS = (
 
 class _Commands(click.Group):
     def main(self, *args: Any, **options: Any) -> Any:
-        guard_standard_streams()
+        reserve_standard_descriptors()
         try:
             return super().main(*args, **options)
         except Exception:  # Python would exit 1, which means a finding
-            traceback.print_exc()
+            echo(traceback.format_exc(), err=True, nl=False)
             _fail("This is an error in memleak itself, so there is no verdict.", 3)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with printing():  # --help and --version
+            return super().parse_args(ctx, args)
+        raise click.exceptions.Exit
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -57,11 +61,11 @@ def _recover_files() -> None:
     from memleak.undo.recovery import recover
 
     for line in recover():
-        click.echo(f"memleak: {printable(line)}", err=True)
+        tell(line)
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    click.echo(f"memleak: {printable(' '.join(message.strip().splitlines()))}", err=True)
+    tell(" ".join(message.strip().splitlines()))
     sys.exit(code)
 
 

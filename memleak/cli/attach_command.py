@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import logging
-import sys
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
-from memleak.cli.options import with_settings
+from memleak.cli.options import is_verbose, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
 from memleak.model.history import History
 
@@ -50,7 +49,7 @@ def command(
 
 @contextlib.contextmanager
 def _live_view() -> Iterator[Callable[[int, History | None], None]]:
-    if not sys.stderr.isatty() or logging.getLogger("memleak").handlers:
+    if not os.isatty(2) or is_verbose():
         yield lambda step, history: None
         return
     from rich.console import Console

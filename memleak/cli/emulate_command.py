@@ -14,6 +14,7 @@ import click
 
 from memleak.capture.records import Role
 from memleak.cli.options import WRITE_FILES, with_emulator_options
+from memleak.cli.streams import echo
 from memleak.system.errors import UsageError
 
 
@@ -57,7 +58,7 @@ def command(arguments: tuple[str, ...], lists_cards: bool, write_files: bool, **
     ):
         code, undone = supervisor.run_unmeasured(task)
     for line in undone.lines:
-        click.echo(f"memleak: {line}", err=True)
+        echo(f"memleak: {line}", err=True)
     if code < 0:  # it ends as the command did
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
@@ -69,7 +70,7 @@ def command(arguments: tuple[str, ...], lists_cards: bool, write_files: bool, **
 def _show_cards() -> None:
     from memleak.model.cards import CARDS, MIB
 
-    click.echo(f"{'card':<10} {'MiB':>7}  {'capability':>10}  {'multiprocessors':>15}  product")
+    echo(f"{'card':<10} {'MiB':>7}  {'capability':>10}  {'multiprocessors':>15}  product")
     for card in CARDS.values():
         figures = f"{card.capacity // MIB:>7,}  {card.capability:>10}  {card.multiprocessors:>15}"
-        click.echo(f"{card.name:<10} {figures}  {card.product}")
+        echo(f"{card.name:<10} {figures}  {card.product}")

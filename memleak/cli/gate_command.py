@@ -9,6 +9,7 @@ import click
 
 from memleak.cli.options import as_arguments, parse_pairs, show_output_option, with_settings
 from memleak.cli.outputs import Outputs, with_outputs
+from memleak.cli.streams import echo
 from memleak.system.errors import UsageError
 from memleak.system.outputs import require_output
 from memleak.system.text import printable
@@ -106,11 +107,9 @@ def command(
     if update:
         if entries or (prune and missing):
             update_baseline(path, entries, missing if prune else [])
-        click.echo(f"Recorded {len(entries)} of {len(results)} results in {os.path.relpath(path)}.", err=True)
+        echo(f"Recorded {len(entries)} of {len(results)} results in {os.path.relpath(path)}.", err=True)
         for key in map(printable, lost):
-            click.echo(
-                f"Dropped {key}." if prune else f"{key} is no longer found. --prune drops it.", err=True
-            )
+            echo(f"Dropped {key}." if prune else f"{key} is no longer found. --prune drops it.", err=True)
     else:
         results += [result_for(key, update_command) for key in lost]
     outputs.finish(require_measured(results, flags["limits"]))

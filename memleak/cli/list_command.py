@@ -5,6 +5,8 @@ import textwrap
 
 import click
 
+from memleak.cli.streams import echo
+
 
 @click.command("list")
 def command() -> None:
@@ -14,6 +16,6 @@ def command() -> None:
     width = min(shutil.get_terminal_size().columns, 110)
     for name, path in built_ins().items():
         summary, functions = summary_of(path)
-        click.echo(f"{click.style(name, bold=True)}  ({', '.join(functions)})")
-        click.echo(textwrap.fill(summary, width, initial_indent="    ", subsequent_indent="    "))
-    click.echo("\nRun a scenario with `memleak run NAME`, or one function with `memleak run NAME:FUNCTION`.")
+        echo(f"{click.style(name, bold=True)}  ({', '.join(functions)})")
+        echo(textwrap.fill(summary, width, initial_indent="    ", subsequent_indent="    "))
+    echo("\nRun a scenario with `memleak run NAME`, or one function with `memleak run NAME:FUNCTION`.")

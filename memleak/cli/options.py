@@ -87,6 +87,7 @@ capture_option = click.option("--capture", metavar="DIR", help="Keep the capture
 
 
 def _be_verbose(context: click.Context, option: click.Parameter, is_set: bool) -> None:
+    context.meta["memleak.verbose"] = is_set
     if is_set:
         handler, logger = logging.StreamHandler(), logging.getLogger("memleak")
         handler.setFormatter(logging.Formatter("memleak: %(message)s"))
@@ -94,7 +95,16 @@ def _be_verbose(context: click.Context, option: click.Parameter, is_set: bool) -
         logger.setLevel(logging.DEBUG)
 
 
-_VERBOSE = {"is_flag": True, "expose_value": False, "callback": _be_verbose, "help": "Log each decision."}
+def is_verbose() -> bool:
+    return bool(click.get_current_context().meta.get("memleak.verbose"))
+
+
+VERBOSE = {
+    "is_flag": True,
+    "expose_value": False,
+    "callback": _be_verbose,
+    "help": "Show every note, and log each decision.",
+}
 
 
 def with_options(function: Callable[..., None], options: dict[str, dict[str, Any]]) -> Callable[..., None]:
@@ -142,6 +152,6 @@ def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., N
             flags |= {name: flags.get(name) or None for name in ("strict", "breakdown", "write_files")}
             function(flags=flags, **options)
 
-        return with_options(command, {name: _OPTIONS[name] for name in names} | {"verbose": _VERBOSE})
+        return with_options(command, {name: _OPTIONS[name] for name in names})
 
     return decorate

@@ -1,14 +1,15 @@
 """The report options that every command with results shares."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-from memleak.cli.options import check_output, output_option, with_options
+from memleak.cli.options import VERBOSE, check_output, is_verbose, output_option, with_options
+from memleak.cli.streams import echo, printing, wait_for_readers
+from memleak.model import routine_notes
 from memleak.model.results import Report, Result, exit_code
 from memleak.system.errors import UsageError
 
@@ -33,7 +34,7 @@ class Outputs:
         self,
         results: Sequence[Result],
         environment: dict[str, str] | None = None,
-        terminal: TextIO | None = None,
+        err: bool = False,
         shown: Sequence[Result] | None = None,
     ) -> int:
         """Show and write the results, and return their exit code. The terminal may be `shown` less."""
@@ -42,18 +43,23 @@ class Outputs:
         from memleak.render.terminal import show
 
         report = Report(describe_environment() if environment is None else environment, list(results))
+        shown = [one if is_verbose() else _without_routine_notes(one) for one in shown or results]
+        err = err or self.takes_stdout
+        wait_for_readers()
         try:
-            with contextlib.suppress(OSError):  # the terminal has hung up
-                show(
-                    Report(report.environment, list(shown or results)),
-                    terminal or (sys.stderr if self.takes_stdout else sys.stdout),
-                )
-        finally:  # a closed pipe must not cost the files
-            write_reports(report, self.paths)
+            with printing(err=err):
+                if terminal := sys.stderr if err else sys.stdout:
+                    show(Report(report.environment, shown), terminal)
+        finally:  # the files matter more
+            write_reports(report, self.paths, functools.partial(echo, nl=False))
         return exit_code(report.results)
 
     def finish(self, results: Sequence[Result], environment: dict[str, str] | None = None) -> NoReturn:
         sys.exit(self.write(results, environment))
+
+
+def _without_routine_notes(result: Result) -> Result:
+    return replace(result, notes=[note for note in result.notes if not routine_notes.includes(note)])
 
 
 def with_outputs(function: Callable[..., None]) -> Callable[..., None]:
@@ -70,4 +76,5 @@ def with_outputs(function: Callable[..., None]) -> Callable[..., None]:
         function(outputs=outputs, **options)
 
     helps = {name: f"Write {label}; - is standard output." for name, label in _FORMATS.items()}
-    return with_options(command, {name: output_option(name, text) for name, text in helps.items()})
+    options = {name: output_option(name, text) for name, text in helps.items()}
+    return with_options(command, options | {"verbose": VERBOSE})

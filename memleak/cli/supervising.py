@@ -2,8 +2,7 @@
 
 import contextlib
 import datetime
-import logging
-import sys
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -12,6 +11,8 @@ from pathlib import Path
 from memleak.analysis.trend import MIN_ADAPTIVE_STEPS
 from memleak.capture.file import UNSET
 from memleak.capture.records import Plan, Role
+from memleak.cli.options import is_verbose
+from memleak.cli.streams import tell
 from memleak.emulator.launch import current_emulation
 from memleak.model.results import FORESEEABLE_STEPS, Result
 from memleak.settings import Settings
@@ -27,18 +28,16 @@ _LINE_SECONDS = 15
 
 def warn_of_leak(result: Result, seconds_per_step: float) -> None:
     finding, rank = result.findings[0], "" if result.rank is None else f" on rank {result.rank}"
-    words = [f"memleak: {result.name} leaks{rank}. {finding.message}"]
+    words = [f"{result.name} leaks{rank}. {finding.message}"]
     words += [f"It is allocated at {site.file}:{site.line}." for site in finding.sites[:1]]
     if (steps := finding.steps_until_full) is not None and steps < FORESEEABLE_STEPS:
         left = datetime.timedelta(seconds=min(round(steps * seconds_per_step), 10**12))
         words.append(f"It runs out of memory in about {int(float(f'{steps:.2g}')):,} steps, or {left}.")
-    with contextlib.suppress(OSError):
-        print(printable(" ".join(words)), "The job goes on.", file=sys.stderr)
+    tell(" ".join([*words, "The job goes on."]))
 
 
 def announce_stop() -> None:
-    with contextlib.suppress(OSError):
-        print("memleak: The measurement is complete. Stopping the job as Ctrl-C would.", file=sys.stderr)
+    tell("The measurement is complete. Stopping the job as Ctrl-C would.")
 
 
 def protecting_files(settings: Settings, *, always: bool = False) -> AbstractContextManager[UndoLog | None]:
@@ -63,7 +62,7 @@ def supervising_workloads(
     with Supervisor(
         Role.WORKLOAD, captures=captures, stdout=2 if show_output else None, preload=preload, undo=undo
     ) as supervisor:
-        if sys.stderr.isatty() and not show_output and not logging.getLogger("memleak").handlers:
+        if os.isatty(2) and not show_output and not is_verbose():
             supervisor.on_progress = supervisor.enter_context(_progress_bar())
         elif logs_progress:
             supervisor.on_progress = _progress_lines()
@@ -81,8 +80,7 @@ def _progress_lines() -> Callable[[Plan, int], None]:
         nonlocal due
         if time.monotonic() > due:
             due = time.monotonic() + _LINE_SECONDS
-            with contextlib.suppress(OSError):
-                print(printable(f"memleak: running {plan.name}: {_stage(step)}"), file=sys.stderr)
+            tell(f"running {plan.name}: {_stage(step)}")
 
     return show
 

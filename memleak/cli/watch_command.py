@@ -96,7 +96,7 @@ def command(
             one if outcome.ending.stack else dataclasses.replace(one, traceback=None)
             for one, outcome in pairs
         ]
-        return outputs.write(results, terminal=sys.stderr, shown=shown)
+        return outputs.write(results, err=True, shown=shown)
 
     # A report on standard output sends the script's output to standard error.
     with (

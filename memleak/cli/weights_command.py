@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from memleak.cli.streams import echo
 from memleak.model.units import format_bytes
 from memleak.system.text import printable
 
@@ -26,7 +27,7 @@ def command(source: str, folder: str, dtype: str | None) -> None:
     from memleak.weights.making import make_weights
 
     made = make_weights(source, Path(folder), dtype)
-    click.echo(
+    echo(
         f"Wrote {printable(folder)}: {made.architecture} in {made.dtype}, whose {made.tensors:,} tensors "
         f"stand for {format_bytes(made.data_bytes)}.\n"
         "On an emulated GPU, from_pretrained loads them as zeros. Anywhere else it refuses them."

@@ -4,6 +4,7 @@ import dataclasses
 
 from memleak.emulator.launch import current_emulation
 from memleak.emulator.notes import Omissions, describe, read_omissions, values_of
+from memleak.model import routine_notes
 from memleak.model.results import Result
 
 
@@ -28,7 +29,7 @@ def with_emulation(result: Result, earlier: Omissions, *, describes_card: bool =
     card, omissions = emulation.card, read_omissions() - earlier
     notes = [*result.notes, *describe(omissions)]
     if describes_card and card.description != card.name:
-        notes.append(f"The card was an emulated {card.description}.")
+        notes.append(routine_notes.EMULATED_CARD.format(card.description))
     if (world := emulation.world) and world.size > 1:
         peers = "The others did not run, so what they would have sent is unknown."
         notes.append(f"This was rank {world.rank:,} of {world.size:,}. {peers}")

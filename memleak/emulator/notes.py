@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import Counter
 
+from memleak.model import routine_notes
 from memleak.model.results import Values
 from memleak.model.units import format_bytes
 from memleak.system.stacks import is_harness_file, is_user_file, stack_of
@@ -41,8 +42,7 @@ _SENTENCES = {
     "If it steers the program, a real GPU may take another path.",
     Omission.PLAUSIBLE: "The emulator made up evenly spread indices for scores that it had not computed, "
     "and the program went by them at {}. A real run may spread them less evenly.",
-    Omission.SKIPPED: "The emulator skipped {}, and all that depends on the results. "
-    "They allocate as usual; --values all computes them.",
+    Omission.SKIPPED: routine_notes.SKIPPED_VALUES,
     Omission.NOT_COMPUTED: "The emulator cannot compute {}, so the values that follow are unknown.",
     Omission.REFUSED: "The emulator refused calls that it does not model: {}.",
     Omission.WORKSPACE: "The emulator does not model the workspace of {}, so a real card's peak may differ.",

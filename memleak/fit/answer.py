@@ -10,6 +10,7 @@ from memleak.fit.knobs import Span
 from memleak.fit.questions import Answer, largest_fit
 from memleak.fit.remedies import Remedies
 from memleak.fit.trials import End, Trial
+from memleak.model import routine_notes
 from memleak.model.remedies import FUSED, RELEASE
 from memleak.model.results import FORESEEABLE_STEPS, Finding, Result, Table, decide
 from memleak.model.site import Site
@@ -228,11 +229,8 @@ def _describe_cards(found: Answer) -> list[str]:
 def _describe_room(trial: Trial) -> list[str]:
     account, card = trial.account, trial.run.card
     if card is None or not account.room:
-        return (
-            [f"The allocator had {format_bytes(account.room)} of the card to itself."] if account.room else []
-        )
-    share = f"{format_bytes(trial.headroom)} of the card's {format_bytes(card.capacity)}"
+        return [routine_notes.ROOM.format(format_bytes(account.room))] if account.room else []
     nccl = (
         f", and {format_bytes(size)} for NCCL's communicators" if (size := account.communicator_bytes) else ""
     )
-    return [f"{share} was left for the CUDA context and libraries{nccl}. --headroom changes that."]
+    return [routine_notes.HEADROOM.format(format_bytes(trial.headroom), format_bytes(card.capacity), nccl)]

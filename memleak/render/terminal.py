@@ -51,14 +51,9 @@ def summary(report: Report, stream: TextIO) -> None:
 def _screen(stream: TextIO) -> Iterator["_Screen"]:
     screen = _Screen(stream)
     yield screen
-    try:
-        lines = screen.page.getvalue().split("\n")[:-1]
-        stream.write(without_commands("".join(f"{line.rstrip(' ')}\n" for line in lines)))
-        stream.flush()
-    except BrokenPipeError:
-        # The reader of `memleak run | head` has gone, but the report files and the exit code still count.
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+    lines = screen.page.getvalue().split("\n")[:-1]
+    stream.write(without_commands("".join(f"{line.rstrip(' ')}\n" for line in lines)))
+    stream.flush()
 
 
 def _width(stream: TextIO) -> int:

@@ -66,3 +66,16 @@ def test_an_error_in_memleak_is_no_finding(tmp_path, monkeypatch):
     monkeypatch.setattr(outputs, "exit_code", lambda results: 1 / 0)
     code, _, shown = run("inspect", tmp_path)
     assert (code, "ZeroDivisionError" in shown) == (3, True)
+
+
+def test_a_long_report_arrives_whole_through_a_stream_that_was_left_non_blocking(tmp_path):
+    torch.save({f"{index}{'x' * 200}": torch.ones(1) for index in range(4)}, tmp_path / "lean.pt")
+    for index in range(200):
+        os.link(tmp_path / "lean.pt", tmp_path / f"{index}.pt")
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    command = [*MEMLEAK, "inspect", tmp_path, "--json", "-"]
+    with subprocess.Popen(command, stdout=writer, stderr=subprocess.DEVNULL), open(reader, "rb", 0) as pipe:
+        os.close(writer)
+        content = b"".join(iter(lambda: pipe.read(1), b""))  # more slowly than it is written
+    assert len(content) > 2**17 and len(json.loads(content)["results"]) == 201

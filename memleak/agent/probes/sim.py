@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from memleak.agent.probes import registry
 from memleak.agent.probes.ledger import Ledger
+from memleak.model import routine_notes
 from memleak.system.errors import UsageError
 
 _aten = torch.ops.aten
@@ -26,7 +27,7 @@ _libraries: list[torch.library.Library] = []  # a library's kernels go when it i
 class SimProbe(Ledger):
     device = "sim"
     name = "sim"
-    caveat = "Measured on sim, a simulated device with real values and byte counts but no allocator cache."
+    caveat = routine_notes.ON_SIM
 
 
 _probe = SimProbe()

@@ -1,5 +1,4 @@
 import io
-import os
 import re
 import subprocess
 import sys
@@ -176,14 +175,6 @@ def test_a_stream_that_is_not_utf8(encoding):
     lines = stream.buffer.getvalue().decode(encoding).splitlines()
     assert lines[2] == r"FAIL     \u6f22.py:train  cpu       128  548 MiB  _.-~=+*#"
     assert set(lines[1]) == {"-"}
-
-
-def test_a_closed_pipe_does_not_end_the_command():
-    reading, writing = os.pipe()
-    os.close(reading)
-    with open(writing, "w") as stream:
-        terminal.show(report(leaking()), stream)
-        assert stream.write("later output goes nowhere")
 
 
 def test_the_sparkline_shows_the_series_at_fault():

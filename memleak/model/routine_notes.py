@@ -1,0 +1,26 @@
+"""The notes that ask for no action. Every report file has them, and the terminal only with --verbose."""
+
+import re
+
+COUNTED_OPTIMIZER_STEPS = "Counted optimizer steps."
+MAY_BE_A_CACHE = "A cache that takes over {} steps to fill would look the same."
+SAME_CAUSE = "{} also grows, by {}, most likely from the same cause."
+STEPS_OF_A_CHILD = "The steps and the metrics are those of {}."
+ON_SIM = "Measured on sim, a simulated device with real values and byte counts but no allocator cache."
+EMULATED_CARD = "The card was an emulated {}."
+SKIPPED_VALUES = (
+    "The emulator skipped {}, and all that depends on the results. "
+    "They allocate as usual; --values all computes them."
+)
+ROOM = "The allocator had {} of the card to itself."
+HEADROOM = "{} of the card's {} was left for the CUDA context and libraries{}. --headroom changes that."
+
+_ALL = (
+    COUNTED_OPTIMIZER_STEPS, MAY_BE_A_CACHE, SAME_CAUSE, STEPS_OF_A_CHILD, ON_SIM, EMULATED_CARD,
+    SKIPPED_VALUES, ROOM, HEADROOM,
+)  # fmt: skip
+
+
+def includes(note: str) -> bool:
+    """A result keeps its notes as text, so they are recognised by their wording."""
+    return any(re.fullmatch(".*".join(map(re.escape, one.split("{}"))), note) for one in _ALL)
