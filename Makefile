@@ -118,6 +118,6 @@ test-gpu:  ## Run the tests that need a GPU
 $(READY):
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev]'
-	$(BIN)/python -m compileall -q memleak scenarios
+	$(BIN)/python -m compileall -q memleak scenarios _memleak_hook
 	rm -f $(VENV)/.ready-*
 	touch $@

@@ -3,15 +3,16 @@
 import shutil
 import sys
 import zipfile
+from importlib.metadata import distributions
 
 import pytest
-from support import ROOT, needs_emulator, run
+from support import ROOT, needs_emulator, run, write
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("memleak", "scenarios"):
+    for name in ("memleak", "scenarios", "_memleak_hook"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -31,6 +32,10 @@ def run_installed(repository, tmp_path, origin, *flags):
     site = tmp_path / "site-packages"
     installed = run([*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, source])
     assert installed.code == 0, installed.err
+    (package,) = distributions(path=[str(site)], name="memleak")
+    assert not [one for one in package.requires if one.startswith("pytest") and "extra ==" not in one]
+    assert (site / "_memleak_hook").is_dir()
+    write(site / "pytest.py", "raise ImportError('Only the plugin may need pytest.')")
     environment = {"PYTHONPATH": str(site), "MEMLEAK_CACHE_DIR": str(tmp_path / "cache")}
     command = [site / "bin" / "memleak", "run", "lora-transposed-linear", *flags, "--json", "-"]
     done = run(command, tmp_path, environment, timeout=900)
