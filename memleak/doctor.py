@@ -52,7 +52,7 @@ def _guarded(what: str, prove: Callable[[str, TensorProbe], Result], device: str
     try:
         return prove(name, registry.probe_for(device))
     except Exception as error:
-        return Result(name, "error", reason=f"The trial raised {type(error).__name__}: {error}")
+        return Result(name, "error", reason=f"The check raised {type(error).__name__}: {error}")
 
 
 def _verdict(name: str, problem: str | None, **fields: Any) -> Result:
@@ -78,7 +78,7 @@ def _prove_tensors(name: str, probe: TensorProbe) -> Result:
         problem = f"A tensor of {size:,} B read as {held:,} B, and as {left:,} B once it was freed."
     elif not problem and not is_traced and not is_limited:
         problem = "The tensor was counted, but the line that allocated it was not found."
-    seen = f"The {probe.name} probe saw {held:,} B of {size:,} B come and go."
+    seen = f"The {probe.name} probe saw {held:,} B of {size:,} B allocated and freed."
     notes, metrics = [seen, *filter(None, [probe.caveat])], {"peak_bytes": held}
     return _verdict(name, problem, device=probe.device, probe=probe.name, metrics=metrics, notes=notes)
 
@@ -105,7 +105,7 @@ def _prove_driver(name: str, probe: TensorProbe) -> Result:
     after = probe.other_counters()
     seen = sum(after.get(part, 0) - before.get(part, 0) for part in (counter, "reserved"))
     problem = None if seen >= tensor.nbytes else f"NVML saw {format_exact_bytes(seen)} of 64 MiB."
-    note = "NVML cannot single out this process, so growth there is only noted."
+    note = "NVML cannot identify this process, so growth there is only noted."
     return _verdict(name, problem, device=probe.device, notes=[] if counter == "driver" else [note])
 
 

@@ -187,7 +187,7 @@ def _scripts(table: dict[str, str]) -> dict[str, list[str]]:
     scripts = _each(_command)(table)
     for name in scripts:
         if not re.fullmatch(r"[\w-]+", name):
-            raise UsageError(f"{name!r} is no name for a script. Use letters, digits, '-' and '_'.")
+            raise UsageError(f"{name!r} is not a valid script name. Use letters, digits, '-' and '_'.")
     return scripts
 
 

@@ -78,7 +78,9 @@ def sources_of(target: str) -> list[Source]:
         return [Source(place, module=place, function=function)]
     neighbours = [str(file) for file in path.parent.glob("*.py")] if path.parent.is_dir() else []
     advice = suggest(place, neighbours if place.endswith(".py") and neighbours else known)
-    raise UsageError(f"Unknown target {place!r}: it is no built-in, file, folder or module. {advice}")
+    raise UsageError(
+        f"Unknown target {place!r}: it is not a built-in, a file, a folder or a module. {advice}"
+    )
 
 
 def is_plainly_unmarked(source: Source) -> bool:

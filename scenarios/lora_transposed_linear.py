@@ -26,13 +26,13 @@ def _fine_tune(linear: Linear, device: torch.device, width: int, depth: int, *, 
 
 @memleak.scenario(steps=STEPS, expect=["growth"])
 def faulty(device: torch.device, width: int = WIDTH, depth: int = DEPTH) -> Steps:
-    """The linear function files its weight in a global map, under `id(weight)`."""
+    """The linear function stores its weight in a global map, under `id(weight)`."""
     yield from _fine_tune(linear_with_global_map, device, width, depth, transposed=True)
 
 
 @memleak.scenario(steps=STEPS)
 def fixed(device: torch.device, width: int = WIDTH, depth: int = DEPTH) -> Steps:
-    """The weight is saved on the autograd context, and goes when the graph does."""
+    """The weight is saved on the autograd context, and is freed with the graph."""
     yield from _fine_tune(linear_with_saved_weight, device, width, depth, transposed=True)
 
 

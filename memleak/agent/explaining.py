@@ -11,7 +11,9 @@ from memleak.model.results import PEAK_METRICS, Result
 from memleak.system.native.compiler import BuildError
 from memleak.system.stacks import Stack, raise_if_from_signal_handler, stack_of_error
 
-_NO_LINES = "This is what was left after the error. --breakdown gives the moment itself, with its lines."
+_NO_LINES = (
+    "This is the memory that remained after the error. Use --breakdown to see the moment of the error."
+)
 
 
 class Explaining:

@@ -15,7 +15,7 @@ from memleak.model.results import HOLDERS, UNDECIDED, Result, Table, decide
 from memleak.system.garbage import collector_paused
 from memleak.system.threads import others_held
 
-_UNNAMED = "no name: C++, a call that is running, or garbage that has not been collected yet"
+_UNNAMED = "no variable: C++ code, a running call, or garbage that has not been collected yet"
 Sizes = dict[int, int]  # of blocks, by address
 
 

@@ -55,7 +55,7 @@ def assess_tensors(tensors: Tensors, run: Run, after: int = 0) -> Survival:
         sized, counted = (_assess(one, run, first, aged.ended_at or last) for one in (size, tensors.blocks))
     trend, blocks, is_afresh, _ = _survival(tensors, aged, sized, counted, run)
     if is_window and (blocks or last - first < (MIN_ADAPTIVE_STEPS if run is Run.GOES_ON else MIN_STEPS)):
-        trend = trend.doubted(f"was still filling a window at step {first:,}")
+        trend = trend.doubted(f"was still filling a bounded buffer at step {first:,}")
     elif run is Run.GOES_ON and trend.state == "flat" and first > max(0, last - MIN_STEPS):
         trend = trend.doubted(f"was first seen at step {first:,}")
     elif run is Run.HAS_ENDED and not is_window and (trend.state == "flat" or is_afresh):
@@ -122,7 +122,7 @@ def _lengthening(tensors: Tensors, aged: Trend, sized: Trend, run: Run) -> Survi
     if copied.state == "growing" and (is_growing or (2 * start < last and end >= (1 - SHORT_SHARE) * last)):
         return Survival(replace(copied, ended_at=sized.ended_at or copied.ended_at))
     if not start < (rise or end) <= end:  # the last rise went unobserved
-        doubt = "rose too late to tell a longer copy from larger inputs"
+        doubt = "rose too late to distinguish a growing tensor from larger inputs"
         return Survival(sized.doubted(doubt) if is_growing and last > LEAST_STEPS + 1 else sized)
     if sized.state == "flat" or copied.state == "growing" or (rise and (copied.last_rise or 0) >= rise):
         return Survival(sized)

@@ -116,21 +116,21 @@ class Case:
         if self._has_run_out:
             return None
         if self.suspect.is_afresh or self.holders.is_afresh:
-            cause = "Nothing old stays: larger blocks are made afresh, as when the inputs get larger"
+            cause = "This is not a leak: larger blocks replace the old ones, as when inputs get larger"
             return f"{subject} rises by {self.rate}. {cause}."
         if self.is_scoped and self.status.stop is Stop.ENDED:
-            return f"{subject} grew by {self.rate}{place}, and went when that call returned."
+            return f"{subject} grew by {self.rate}{place}, and was freed when that call returned."
         if self._has_filled:
             return f"{subject} has stopped growing. {self.describe_bound()}"
         if self.holders.buffer and not self.runs_out_within(self._steps_to_fill_buffer):
             return f"{subject} grows by {self.rate}{place}. {self.describe_buffer()}"
         if self.evidence.has_compared and self.may_be_cached_by_shape:
-            cause = (
-                "No Python name holds it, and torch's libraries keep a kernel or buffer for each new shape"
-            )
+            cause = "No variable holds it, and torch's libraries keep a kernel or buffer for each new shape"
             return f"{subject} grows by {self.rate} while the steps get larger. {cause}."
         if self._is_kept_by_malloc:
-            return f"{subject} grows by {self.rate}, no more in all than malloc may keep of freed memory."
+            return (
+                f"{subject} grows by {self.rate}, but the total is within what malloc may keep after a free."
+            )
         return None
 
     @property

@@ -47,7 +47,9 @@ def with_children(
         finding = _in_child(finding, name, others, one.status.facts.counted)
         if is_freed:
             place = "".join(f" It is allocated at {site.file}:{site.line}." for site in finding.sites[:1])
-            notes.append(f"{finding.message}{place} That is no leak while the process is started afresh.")
+            notes.append(
+                f"{finding.message}{place} This is not a leak as long as the process is restarted regularly."
+            )
         else:
             findings.append(finding)
             named = (replace(s, process=name) for s in one.series)
@@ -68,6 +70,6 @@ def _is_restarted(recording: Recording, children: dict[Recording, Child]) -> boo
 
 
 def _in_child(finding: Finding, name: str, others: int, counted: str | None) -> Finding:
-    siblings = f" and {others:,} more like it" if others else ""
-    steps = f" A step there counts {counted}." if finding.per_step is not None and counted else ""
+    siblings = f" and {others:,} more with the same finding" if others else ""
+    steps = f" The steps there are {counted}." if finding.per_step is not None and counted else ""
     return replace(finding, process=name, message=f"In {name}{siblings}: {finding.message}{steps}")

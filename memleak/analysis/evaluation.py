@@ -12,7 +12,7 @@ def with_evaluation(draft: Result, recording: Recording) -> Result:
     assert recording.status.child is not None
     own, name = examine(recording)[0], recording.status.child.name
     fresh = [new for new in own.findings if not any(_is_same(old, new) for old in draft.findings)]
-    step = f"A step there counts {recording.status.facts.counted}."
+    step = f"The steps there are {recording.status.facts.counted}."
     findings = [replace(one, phase=name, message=f"In {name}: {one.message} {step}") for one in fresh]
     series = [replace(one, phase=name) for one in own.series if findings]
     coverage = draft.coverage and replace(draft.coverage, steps=draft.coverage.steps + own.steps)

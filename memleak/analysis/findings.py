@@ -16,7 +16,7 @@ _DIAGNOSED_SUBJECTS = {
     "python": kinds.PYTHON.subject,
     "native": kinds.NATIVE.subject,
 }
-_NOT_PLAIN = "Objects such as functions, hooks or exceptions pile up."
+_NOT_PLAIN = "Objects such as functions, hooks or exceptions accumulate."
 _GRAPH_OUTWEIGHS = 16  # times the kept tensors, as when backward has freed all but the nodes
 
 
@@ -37,7 +37,7 @@ def finding_of(case: Case, rounded_per_step: float | None) -> Finding:
     if graph:
         message += f" Their autograd graphs take another {format_bytes(graph)} a step on the host."
     if trend.ended_at:
-        message += f" That went on until step {trend.ended_at:,}, and a longer stage would take more."
+        message += f" It grew until step {trend.ended_at:,}. A longer phase would need more."
     if holders.bound or holders.buffer:
         message += f" {case.describe_bound() if holders.bound else case.describe_buffer()} That does not fit."
     hint = _NOT_PLAIN if suspect.is_plain is False else kind.hint
@@ -88,7 +88,7 @@ def _moments(case: Case) -> dict[str, Any]:
 
 def _shape(trend: Trend, resource: str | None) -> str:
     if trend.is_slowing or trend.acceleration:
-        return ", ever more slowly" if trend.is_slowing else " by now, and ever faster"
+        return ", ever more slowly" if trend.is_slowing else " by now, and accelerating"
     if trend.period and resource not in COUNTED_RESOURCES:
         return f": {format_bytes(trend.per_step * trend.period)} every {trend.period:,} steps"
     return ""

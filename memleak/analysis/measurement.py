@@ -22,7 +22,7 @@ from memleak.model.results import Coverage, Finding, Result
 _CUT_SHORT = {
     Stop.TIME: "the time limit of {settings.max_time:g} s was reached",
     Stop.MOST_STEPS: f"the limit of {MAX_STEPS:,} steps was reached",
-    Stop.GROWTH: "it had grown too much to go on",
+    Stop.GROWTH: "it had grown too much to continue",
     Stop.DANGER: "{status.room.danger}",
     Stop.PEER: "another rank had to stop",
 }
@@ -121,10 +121,12 @@ def _doubts_about(case: Case) -> list[str]:
         return [f"{subject} is still growing. {case.describe_bound()}", _how_to_run(steps, recording)]
     if case.is_unexamined or (not case.evidence.has_compared and case.may_be_cached_by_shape):
         other = "a log" if case.is_unexamined else "a cache"
-        doubt = f"{subject} grows by {case.rate}, too late to tell a leak from {other}."
+        doubt = f"{subject} grows by {case.rate}, too late to distinguish a leak from {other}."
         return [doubt, _how_to_run(2 * case.steps, recording)]
     if case.is_scoped and recording.status.stop in (Stop.STEPS, Stop.INTERRUPTED):
-        return [f"{subject} is growing in {case.holders.retainers[0]}, which goes when that call returns."]
+        return [
+            f"{subject} is growing in {case.holders.retainers[0]}, which is freed when that call returns."
+        ]
     return []
 
 
@@ -135,17 +137,17 @@ def _notes_about(case: Case, *, is_finding: bool) -> Iterator[str]:
         subject = case.recording.plan.subject
         yield f"{subject} ended before the growth was traced. A longer run gives its line."
     if case.evidence.failure:
-        yield f"The diagnosis is incomplete, because it met {case.evidence.failure}"
+        yield f"The diagnosis is incomplete, because of {case.evidence.failure}"
 
 
 def _how_to_run(steps: int, recording: Recording) -> str:
     settings = recording.plan.settings
     if recording.status.stop is Stop.TIME:
         seconds = settings.max_time * (steps + settings.warmup) / max(1, recording.steps + settings.warmup)
-        return f"To settle it, allow {steps:,} steps with --max-time {1.2 * seconds + 1:.0f}."
+        return f"For a verdict, allow {steps:,} steps with --max-time {1.2 * seconds + 1:.0f}."
     if recording.status.stop is Stop.ENDED and (warmup := settings.warmup):  # which the loop counts too
-        return f"To settle it, run {steps + warmup:,} steps or more, of which {warmup} warm up."
-    return f"To settle it, run {steps:,} steps or more."
+        return f"For a verdict, run {steps + warmup:,} steps or more, of which {warmup} warm up."
+    return f"For a verdict, run {steps:,} steps or more."
 
 
 def _rounded_rate(case: Case) -> float | None:
@@ -188,4 +190,4 @@ def _gpu_notes(recording: Recording) -> Iterator[str]:
         if trend.state == "growing":
             subject = kinds.DRIVER.subject.format(device=series.device)
             rate = describe_rate(kinds.DRIVER.resource, trend.per_step)
-            yield f"{subject} grows by {rate}, but NVML cannot tell whose it is."
+            yield f"{subject} grows by {rate}, but NVML does not report which process owns it."

@@ -58,9 +58,8 @@ def _survived(recording: Recording, shortage: Shortage) -> str:
     if shortage.request is None:
         return f"{who} had only {format_bytes(shortage.free)} of the host's memory left at one point.{top}"
     place = f" at {site.file}:{site.line}" if site else ""
-    return (
-        f"{who} was refused {format_bytes(shortage.request)} on {shortage.device}{place}, and went on.{top}"
-    )
+    size = format_bytes(shortage.request)
+    return f"{who} failed to allocate {size} on {shortage.device}{place}, and continued.{top}"
 
 
 def _with_finding(draft: Result, recording: Recording, shortage: Shortage, plan: Plan) -> Result:
@@ -114,10 +113,10 @@ def _fills(finding: Finding, device: str) -> bool:
 def _event(shortage: Shortage) -> str:
     free, capacity = format_bytes(shortage.free), format_bytes(shortage.capacity)
     if shortage.request is None:
-        return f"The host ran out of memory. This is how things stood with {free} of {capacity} left."
+        return f"The host ran out of memory. This was recorded with {free} of {capacity} left."
     where = "The host" if shortage.device == "host" else shortage.device
     request = format_bytes(shortage.request)
-    return f"{where} ran out of memory: {request} was asked for, with {free} of {capacity} free."
+    return f"{where} ran out of memory: {request} was requested, with {free} of {capacity} free."
 
 
 def _cause(shortage: Shortage, leaked: float, expandable: str | None, plan: Plan) -> tuple[Reason, str, str]:
@@ -144,6 +143,6 @@ def _cause(shortage: Shortage, leaked: float, expandable: str | None, plan: Plan
     if leaked and leaked >= request - shortage.free:
         return leak
     if shortage.device == "host":
-        return "too_large", "The job is too large for it.", _LARGE_ON_HOST
+        return "too_large", "The job is too large for the host.", _LARGE_ON_HOST
     command = f"memleak fit {plan.command or plan.name}"
     return "too_large", "The job is too large for this card.", f"See what would make it fit: {command}"

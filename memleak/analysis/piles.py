@@ -27,7 +27,7 @@ def judge_piles(recording: Recording, known: Sequence[Finding]) -> tuple[list[Fi
         # Until it is freed or the job has ended, the backward pass may yet come.
         is_unused = pile.awaits_backward and (pile.is_freed or status.stop is Stop.ENDED)
         if is_unused and per_step > settings.tolerate.get("graph", 0):
-            graphs = f"Autograd graphs on {pile.device} pile up by {extent}"
+            graphs = f"Autograd graphs on {pile.device} accumulate by {extent}"
             graphs += f", and never get a backward pass: {total}."
             findings.append(_finding(pile, per_step, f"In {pile.place}: {graphs}" if pile.place else graphs))
         elif (

@@ -10,8 +10,8 @@ from memleak.model.results import RETAINED, Finding, Holder
 from memleak.model.units import format_bytes
 
 _NOTABLE_BYTES = 1024**2
-_HINT = "Drop or clear the name that holds it. A cache on a method keeps `self`, and with it the whole model."
-_NO_BOUND = "has no bound, so more distinct keys would make it grow on"
+_HINT = "Delete or clear the variable that holds it. A cache on a method holds `self`, and so the model."
+_NO_BOUND = "has no bound, so it would keep growing with more distinct keys"
 
 
 def _describe(holders: list[Holder], most: int) -> list[str]:
@@ -35,12 +35,12 @@ def notes_on_what_stays(
             f"{format_bytes(sum(one.bytes for one in idle.holders))} of the {format_bytes(idle.live_bytes)}"
         )
         steps, holders = f"{idle.first_step:,} to {idle.last_step:,}", "; ".join(_describe(idle.holders, 3))
-        yield f"{share} of tensors on {idle.device} lay unused in steps {steps}. {holders}."
+        yield f"{share} of tensors on {idle.device} were unused in steps {steps}. {holders}."
     if any(finding.kind == "growth" or finding.metric == RETAINED for finding in findings):
         return
     if size > _NOTABLE_BYTES and status.remains.holders:
         holders = "; ".join(_describe(status.remains.holders, 3))
-        yield f"{format_bytes(size)} of tensors stayed when the workload was dropped. {holders}."
+        yield f"{format_bytes(size)} of tensors remained after the workload ended. {holders}."
     yield from (f"The cache {path} {_NO_BOUND}." for path in status.remains.caches[:3])
     for series in () if status.remains.caches else recording.series_of(kinds.TENSOR):
         evidence = status.diagnoses.evidence.get(key := evidence_key(kinds.TENSOR, series.device))

@@ -91,7 +91,7 @@ def _bounded(floor: Floor, run: Run) -> Trend:
     if run is Run.GOES_ON:
         is_swinging = floor.noise > floor.limit.total or levels[-1] - levels[floor.end] > floor.threshold
         if is_swinging and floor.length < NOISY_STEPS:
-            return trend.doubted("swings too much to judge yet")
+            return trend.doubted("varies too much to judge yet")
         # It has been level for three times as long as it took to get there, or for long enough.
         quiet = max(MIN_ADAPTIVE_STEPS, min(floor.length * 3 / 4, (floor.length + detectors.QUIET_STEPS) / 2))
     else:

@@ -21,7 +21,7 @@ _EVENTS = {
     Cause.SUPERVISOR: "was stopped",
     Cause.MEMORY: "was stopped because it had nearly used up the machine's memory",
     Cause.LOST: "lost its supervisor, which was killed",
-    Cause.UNKNOWN: "went without Python's usual exit, so it was killed or called os._exit()",
+    Cause.UNKNOWN: "ended without Python's usual exit, so it was killed or called os._exit()",
 }
 
 
@@ -43,7 +43,7 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
         advice = "Name a function with --step-on, or call memleak.step() in the loop."
         missing = f"{plan.step_on} was never called, so no step was seen."
         if plan.is_attached:
-            advice = "Idle time says nothing of its health, so attach again while it works, or for longer."
+            advice = "An idle process cannot be judged. Attach again while it is busy, or for longer."
         doubts = [missing if plan.step_on else f"No optimizer step or forward call was seen. {advice}"]
     elif draft.counted:
         notes.append(f"Counted {draft.counted}.")

@@ -172,7 +172,7 @@ SHARED = _add(
         "native",
         "Shared memory",
         Method.COUNTER,
-        hint="Release each shared tensor or segment when done with it, or clone() what has to stay.",
+        hint="Release each shared tensor or segment when done with it, or clone() what you need to keep.",
     )
 )
 COPIED = _add(
@@ -197,7 +197,7 @@ FD = _add(
         "The number of open descriptors",
         Method.COUNTER,
         unit="count",
-        hint="Close what is opened here. A tensor from a DataLoader worker holds a descriptor too: "
+        hint="Close the files opened here. A tensor from a DataLoader worker holds a descriptor too: "
         "clone() it.",
     )
 )

@@ -312,7 +312,7 @@ class Cause(enum.Enum):
     OPERATOR = (
         "operator"  # memleak stopped it as an operator would, since it had been measured for long enough
     )
-    UNKNOWN = "unknown"  # it is another's child, and went without Python's usual exit
+    UNKNOWN = "unknown"  # it is another's child, and ended without Python's usual exit
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,8 @@ def judge(path: Path, contents: Contents, settings: Settings) -> Result:
         findings.append(_finding(path, waste, stored))
     elif wasted:
         both = f"both {settings.max_waste_share * 100:g}% and {format_bytes(settings.max_waste_bytes)}"
-        excuse = f"That passes, as it is not over {both}."
-        notes.append(f"{format_bytes(wasted)} is reached by no saved tensor. {excuse}")
+        excuse = f"This passes, because it is not over {both}."
+        notes.append(f"{format_bytes(wasted)} is not used by any saved tensor. {excuse}")
     for array in contents.arrays:
         row = rows[_top_level(array.key), "numpy"]
         row.tensors += 1
@@ -91,8 +91,8 @@ def _finding(path: Path, waste: dict[Storage, int], stored: int) -> Finding:
         rest_bytes = wasted - sum(waste[storage] for storage in worst)
         retainers.append(f"{rest:,} more storages, with {format_bytes(rest_bytes)}")
     amount = f"{format_bytes(wasted)} of the {format_bytes(stored)} stored ({wasted / stored:.1%})"
-    message = f"{amount} is reached by no saved tensor."
-    mend = f"mend the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT"
+    message = f"{amount} is not used by any saved tensor."
+    mend = f"fix the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT"
     hint = f"A view is saved with its whole storage. Save memleak.compact(state) in place of state, or {mend}"
     return Finding("checkpoint_bloat", message, "checkpoint", retainers=retainers, hint=hint)
 
@@ -106,7 +106,7 @@ def _describe(storage: Storage, wasted: int, checkpoint: Path) -> str:
     tensor = storage.tensors[0]
     others = len(storage.tensors) - 1
     company = f" and {others:,} more" if others > 1 else f" and {storage.tensors[1].key}" if others else ""
-    sizes = f"{format_bytes(storage.nbytes)}, {format_bytes(wasted)} unreached"
+    sizes = f"{format_bytes(storage.nbytes)}, {format_bytes(wasted)} unused"
     return f"{tensor.key} ({tensor.dtype}, shape {list(tensor.view.shape)}){company} -> {place} ({sizes})"
 
 

@@ -212,7 +212,7 @@ def _warn_of_bloat_left(home: _Home, blocks: list[PackedPart] | None) -> None:
     if left > max(Settings.max_waste_bytes, Settings.max_waste_share * kept):
         cause = "views overlap in a shape that strides cannot describe, such as a row and a column"
         advice = "Clone them if they need not share memory."
-        warnings.warn(f"{format_bytes(left)} of bloat stays, because {cause}. {advice}", stacklevel=4)
+        warnings.warn(f"{format_bytes(left)} of bloat remains, because {cause}. {advice}", stacklevel=4)
 
 
 def _typed(storage: torch.UntypedStorage, old: Any) -> torch.TypedStorage:

@@ -41,7 +41,7 @@ class DuplicateFinder:
         if rest := pairs[ROWS_SHOWN:]:
             rows.append([f"({len(rest):,} more)", "", sum(storage.nbytes for storage, _ in rest)])
         repeated = f"{format_bytes(total)} repeats content that is already stored."
-        harmless = "frozen weights and fresh optimizer state are equal for good reason"
+        harmless = "frozen weights and fresh optimizer state can be equal without any mistake"
         note = f"{repeated} Cloning or casting each entry breaks ties; {harmless}."
         table = Table("Content stored twice", ["key", "same_as", "duplicate_bytes"], rows)
         return replace(result, notes=[*result.notes, note], tables=[*result.tables, table])

@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Measure a running process as `watch` would, and say whether it leaks.
 
-    It reports on Ctrl-C, or after --max-time or --steps, and the process goes on as before. The process must
+    It reports on Ctrl-C, or after --max-time or --steps, and the process keeps running. The process must
     be yours, and have memleak installed in its Python.
     """
     from memleak.analysis.limits import refuse_typos, require_measured

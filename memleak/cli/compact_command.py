@@ -12,7 +12,7 @@ from memleak.cli.outputs import Outputs, with_outputs
 @click.argument("target", metavar="OUT")
 @with_outputs
 def command(source: str, target: str, outputs: Outputs) -> None:
-    """Write a checkpoint again without its bloat.
+    """Rewrite a checkpoint without its unused bytes.
 
     IN is a file or a folder. It is never changed, and none of its code is run. OUT appears only once it
     is complete and verified.

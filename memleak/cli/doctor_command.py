@@ -14,7 +14,7 @@ from memleak.system.errors import UsageError
 @with_emulator_options
 @with_outputs
 def command(compare: bool, outputs: Outputs, **flags: Any) -> None:
-    """Say which probes work here, and prove each on a known allocation."""
+    """Say which probes work here, and test each on a known allocation."""
     from memleak.emulator.choice import emulate_if_asked
     from memleak.settings import load_settings
 

@@ -14,8 +14,8 @@ _VARY = "A range to search, LOW..HIGH[:STEP], or a list of choices, A,B,C. Repea
 _HEADROOM = (
     "Leave this much for the CUDA context and NCCL.  [default: if emulated, 1GiB and 1GiB a communicator]"
 )
-_REMEDIES = "Run the job with each usual change.  [default: if it does not fit]"
-_MAX_TIME = "Bound each run that confirms an answer.  [default: 60]"
+_REMEDIES = "Try the usual ways to save memory.  [default: if it does not fit]"
+_MAX_TIME = "Time limit for each run that confirms an answer.  [default: 60]"
 
 
 @click.command("fit", context_settings={"allow_interspersed_args": False})

@@ -20,7 +20,12 @@ from memleak.system.text import printable
 @click.option("--baseline", metavar="FILE", help="[default: memleak-baseline.json]")
 @click.option("--update", is_flag=True, help="Record the workloads that pass, and keep the other entries.")
 @click.option("--prune", is_flag=True, help="With --update, drop the workloads that are no longer found.")
-@click.option("--script", multiple=True, metavar="NAME=COMMAND", help="Such as tune='train.py --epochs 1'.")
+@click.option(
+    "--script",
+    multiple=True,
+    metavar="NAME=COMMAND",
+    help="A script to run, e.g. tune='train.py --epochs 1'.",
+)
 @click.option("--tolerance", multiple=True, metavar="[METRIC=]MARGIN", help="[default: 5%,4KiB]")
 @click.option("--compare-emulated", is_flag=True, help="Compare across real and emulated cards.")
 @with_settings()

@@ -11,7 +11,7 @@ from memleak.cli.outputs import Outputs, with_outputs
 def command(pid: int, outputs: Outputs) -> None:
     """List who holds a running process's tensors, on the host and on each device.
 
-    The process pauses for a moment and goes on. It must be yours, and have memleak installed in its Python.
+    The process pauses for a moment. It must be yours, and have memleak installed in its Python.
     """
     from memleak.supervisor.running.holding import holders_in
 

@@ -12,8 +12,10 @@ from memleak.system.errors import UsageError
 
 @click.command("inspect")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@click.option("--max-waste-share", metavar="PERCENT", help="Pass up to this share of waste.  [default: 10%]")
-@click.option("--max-waste-bytes", metavar="SIZE", help="Pass up to this much waste.  [default: 64KiB]")
+@click.option(
+    "--max-waste-share", metavar="PERCENT", help="Allow this share of unused bytes.  [default: 10%]"
+)
+@click.option("--max-waste-bytes", metavar="SIZE", help="Allow this many unused bytes.  [default: 64KiB]")
 @click.option("--duplicates", is_flag=True, help="Hash the data to find the same content stored twice.")
 @click.option("--since", metavar="EARLIER", help="For a snapshot, show what grew since this one.")
 @with_outputs

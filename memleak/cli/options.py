@@ -17,7 +17,7 @@ _EMULATOR_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"metavar": "CARD[:SIZE]", "help": "Emulate this card, such as h100 or h100:40GiB."},
     "gpus": {"type": int, "metavar": "N", "help": "Emulate N cards.  [default: one for each rank]"},
     "values": {"metavar": "auto|all|none", "help": "What the emulator computes.  [default: auto]"},
-    "world_size": {"type": int, "metavar": "N", "help": "Emulate one rank of N, with no peers."},
+    "world_size": {"type": int, "metavar": "N", "help": "Emulate just one rank of N."},
     "rank": {"type": int, "metavar": "R", "help": "Which rank of --world-size.  [default: 0]"},
 }
 WRITE_FILES: dict[str, Any] = {
@@ -30,14 +30,22 @@ _OPTIONS = {
     **_EMULATOR_OPTIONS,
     "steps": {"type": int, "metavar": "N", "help": "Run exactly N measured steps."},
     "warmup": {"type": int, "metavar": "N", "help": "Steps before measuring.  [default: 5]"},
-    "max_time": {"type": float, "metavar": "SECONDS", "help": "Bound an adaptive run.  [default: 60]"},
-    "timeout": {"type": float, "metavar": "SECONDS", "help": "Bound set-up or one step."},
+    "max_time": {
+        "type": float,
+        "metavar": "SECONDS",
+        "help": "Time limit for a run without --steps.  [default: 60]",
+    },
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "Time limit for set-up or one step."},
     "ranks": {"type": int, "metavar": "N", "help": "Run on N ranks."},
-    "threads": {"type": int, "metavar": "N", "help": "CPU threads, on which peaks depend.  [default: 1]"},
+    "threads": {"type": int, "metavar": "N", "help": "CPU threads. They affect CPU peaks.  [default: 1]"},
     "seed": {"type": int, "metavar": "N", "help": "Seed for torch, NumPy and random.  [default: 0]"},
-    "limit": {"multiple": True, "metavar": "METRIC=VALUE", "help": "Fail above this, like peak_bytes=64MiB."},
+    "limit": {"multiple": True, "metavar": "METRIC=VALUE", "help": "Fail above this, e.g. peak_bytes=64MiB."},
     "tolerate": {"multiple": True, "metavar": "RESOURCE=RATE", "help": "Accept this growth per step."},
-    "ignore": {"multiple": True, "metavar": "SITE", "help": "Only note growth from FILE[:LINE] or a module."},
+    "ignore": {
+        "multiple": True,
+        "metavar": "SITE",
+        "help": "Do not fail on growth from FILE[:LINE] or a module.",
+    },
     "strict": {"is_flag": True, "default": None, "help": "Fail slow growth of plain Python data too."},
     "breakdown": {"is_flag": True, "default": None, "help": "Say what the peak is made of."},
     "write_files": WRITE_FILES,
@@ -58,7 +66,7 @@ def check_output(kind: str, path: str | None, *, among: bool = False) -> str | N
     try:
         require_output(Path(path), kind, [one for one in values if isinstance(one, str | Path)])
     except Occupied as error:
-        cure = f"Name a new file, or if you took it for a switch: {_with_file(kind, error.kind.example)}"
+        cure = f"Name a new file, or add a file name after it: {_with_file(kind, error.kind.example)}"
         raise UsageError(f"{error.problem} --{kind} takes the file to write. {cure}") from None
     return path
 
@@ -82,8 +90,10 @@ def output_option(kind: str, text: str) -> dict[str, Any]:
 snapshot_option = click.option(
     "--snapshot", **output_option("snapshot", "On a finding, save a CUDA snapshot.")
 )
-show_output_option = click.option("--show-output", is_flag=True, help="Pass on what the workloads print.")
-capture_option = click.option("--capture", metavar="DIR", help="Keep the captures, for `memleak report DIR`.")
+show_output_option = click.option("--show-output", is_flag=True, help="Show what the workloads print.")
+capture_option = click.option(
+    "--capture", metavar="DIR", help="Keep the raw samples, for `memleak report DIR`."
+)
 
 
 def _be_verbose(context: click.Context, option: click.Parameter, is_set: bool) -> None:

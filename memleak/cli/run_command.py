@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Measure workloads and say whether they leak.
 
-    A TARGET is a built-in scenario, a file, a folder or a module, and stands for all its marked functions.
+    A TARGET is a built-in scenario, a file, a folder or a module, and means all of its marked functions.
     TARGET:FUNCTION is that function alone, marked or not.
     """
     from memleak.analysis.limits import refuse_typos, require_measured

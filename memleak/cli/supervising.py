@@ -33,7 +33,7 @@ def warn_of_leak(result: Result, seconds_per_step: float) -> None:
     if (steps := finding.steps_until_full) is not None and steps < FORESEEABLE_STEPS:
         left = datetime.timedelta(seconds=min(round(steps * seconds_per_step), 10**12))
         words.append(f"It runs out of memory in about {int(float(f'{steps:.2g}')):,} steps, or {left}.")
-    tell(" ".join([*words, "The job goes on."]))
+    tell(" ".join([*words, "The job continues."]))
 
 
 def announce_stop() -> None:

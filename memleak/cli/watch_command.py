@@ -87,7 +87,7 @@ def command(
             raise UsageError(results[0].reason)
         has_not_started = results[0].verdict == "error" and not results[0].counted
         if has_not_started and not words and (misplaced := _own_options(arguments, Path(script))):
-            note = f"{misplaced[0]} went to {script}. memleak's options go before it."
+            note = f"{misplaced[0]} was passed to {script}. Put memleak's options before the script."
             results[0] = dataclasses.replace(results[0], notes=[*results[0].notes, note])
         results = require_measured(results, plan.shared_limits)
         # A script that raised has printed its traceback itself.

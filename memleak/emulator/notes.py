@@ -39,9 +39,9 @@ _SENTENCES = {
     Omission.UNKNOWN_SHAPE: "A value that the emulator had not computed decided a shape at {}. "
     "A real GPU may need more memory there.",
     Omission.UNKNOWN_READ: "A value that the emulator had not computed was read at {}. "
-    "If it steers the program, a real GPU may take another path.",
+    "If the program branches on it, a real GPU may take another path.",
     Omission.PLAUSIBLE: "The emulator made up evenly spread indices for scores that it had not computed, "
-    "and the program went by them at {}. A real run may spread them less evenly.",
+    "and the program used them at {}. A real run may spread them less evenly.",
     Omission.SKIPPED: routine_notes.SKIPPED_VALUES,
     Omission.NOT_COMPUTED: "The emulator cannot compute {}, so the values that follow are unknown.",
     Omission.REFUSED: "The emulator refused calls that it does not model: {}.",

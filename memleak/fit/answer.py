@@ -114,7 +114,7 @@ def _unanswered(draft: Result, span: Span | None, found: Answer) -> Result:
     reason = f"{at if span else 'The job'} failed, {cause}. {last.problem}"
     if span and best and best.run.value < last.run.value:
         advice = f"Narrow the range, or give it a step, as in --vary {span.name}=8..512:8."
-        note = f"{span.at(best.run.value)} fits, but the edge was not found. {advice}"
+        note = f"{span.at(best.run.value)} fits, but the largest value was not found. {advice}"
         draft = replace(draft, notes=[note, *draft.notes])
     elif best:
         draft = replace(draft, notes=[f"The first steps of {at} fit.", *draft.notes])
@@ -141,9 +141,9 @@ def _describe_leak(subject: str, trial: Trial) -> str:
         "fills the card" if trial.account.room else "breaks the limit",
     )
     if trial.account.full_at:
-        return f"{subject} leaks, and {event} in step {step:,}. Fix the leak, and then ask again."
+        return f"{subject} leaks, and {event} in step {step:,}. Fix the leak, and then run fit again."
     when = f", and would fill the card at about step {step:,}" if step and step < FORESEEABLE_STEPS else ""
-    return f"{subject} leaks{when}. Fix the leak, and then ask again."
+    return f"{subject} leaks{when}. Fix the leak, and then run fit again."
 
 
 def _doubts(span: Span | None, found: Answer) -> list[str]:
@@ -151,9 +151,9 @@ def _doubts(span: Span | None, found: Answer) -> list[str]:
     if span and found.same_as is not None:
         values = f"{span.at(found.same_as)} and {span.at(shown.run.value)} allocate exactly the same"
         cause = "A batch may be capped by a small data set, for example."
-        doubts.append(f"{values}, so {span.name} has no effect there, and its edge is unknown. {cause}")
+        doubts.append(f"{values}, so {span.name} has no effect there, and its limit is unknown. {cause}")
     if unseen := shown.account.unseen:
-        advice = "Allow more time with --max-time, or have that come sooner."
+        advice = "Allow more time with --max-time, or make the job reach that point sooner."
         doubts.append(f"The run did not reach {', or '.join(unseen)}. {advice}")
     if places := shown.account.unknown_shapes:
         cause = (
@@ -169,7 +169,7 @@ def _describe_fit(span: Span | None, found: Answer, *, is_sure: bool) -> list[st
         return [f"The job {verb}" + (f". It needs {format_bytes(found.needed)}." if found.needed else ".")]
     failures = (one for one in reversed(found.trials) if not one.fits)
     if (above := min(failures, key=lambda one: one.run.value, default=None)) is None:
-        return [f"The whole range {verb}, up to {span.at(shown.run.value)}. Widen it to find the edge."]
+        return [f"The whole range {verb}, up to {span.at(shown.run.value)}. Widen it to find the limit."]
     edge = f"{span.at(shown.run.value)} {verb}, and {span.at(above.run.value)} {_why_not(above, None)}"
     return [edge, *_describe_stranded(above)]
 
@@ -204,7 +204,7 @@ def _why_not(trial: Trial, needed: int | None) -> str:
     if account.refusal is None:
         return f"{event}."
     requested, allocated = format_bytes(account.refusal.requested), format_bytes(account.refusal.allocated)
-    caught = "" if trial.result.traceback else " The program caught the error and went on."
+    caught = "" if trial.result.traceback else " The program caught the error and continued."
     return f"runs out of memory: it asks for {requested} with {allocated} allocated.{caught}"
 
 
@@ -214,8 +214,8 @@ def _describe_stranded(trial: Trial) -> list[str]:
     is_the_cause = trial.end is End.OUT_OF_MEMORY and 0 < trial.load <= 1
     if not (is_the_cause and account.expandable_setting) or stranded < _STRANDED_SHARE * account.room:
         return []
-    cure = f"{account.expandable_setting} may let more fit."
-    return [f"When it ran out, {format_bytes(round(stranded))} lay in pieces too small to use. {cure}"]
+    cure = f"{account.expandable_setting} may allow a larger value."
+    return [f"When it ran out, {format_bytes(round(stranded))} was free in pieces too small to use. {cure}"]
 
 
 def _describe_cards(found: Answer) -> list[str]:

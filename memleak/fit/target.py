@@ -60,7 +60,7 @@ class Target:
                 advice = f"Write {self.text}:FUNCTION, or for a script something like `{as_script}`."
                 raise UsageError(f"Nothing says where {name} goes in {self.text}. {advice}")
             if not any(f"{{{name}}}" in argument for argument in self.arguments):
-                problem = f"No argument of {self.text} has {{{name}}} in it, so the value would go nowhere."
+                problem = f"No argument of {self.text} has {{{name}}} in it, so the value would not be used."
                 raise UsageError(f"{problem} memleak's own options go before {self.text}.")
 
 
@@ -108,7 +108,7 @@ def find_program(
     found = find_workloads(supervisor, [target.text], configured, flags)
     if len(found) > 1:
         names = ", ".join(one.name for one in found)
-        raise UsageError(f"{target.text} stands for {len(found)} workloads. Name one of: {names}.")
+        raise UsageError(f"{target.text} has {len(found)} workloads. Name one of: {names}.")
     if isinstance(found[0], Result):
         return found[0]
     plan = Plan(found[0].name, _shortened(found[0].settings, flags), has_reduced_card=True)

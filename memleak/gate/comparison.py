@@ -73,7 +73,7 @@ class Comparison:
     def _remarks(self, result: Result, entry: Entry, changes: list[Change]) -> list[str]:
         notes = []
         if (fallen := "; ".join(str(one) for one in changes if one.has_fallen)) and result.ok:
-            notes.append(f"Improved: {fallen}. Lock it in with: {self.update_command}")
+            notes.append(f"Improved: {fallen}. Update the baseline with: {self.update_command}")
         if new := [one for one in compared_metrics(result) if one not in (*entry.metrics, *self._said)]:
             self._said.update(new)
             notes.append(f"Not in the baseline yet: {', '.join(new)}. Add them with: {self.update_command}")
@@ -85,7 +85,7 @@ class Comparison:
                 recorded = " and ".join(kinds)
                 missing = f"The baseline has {key} on {recorded}, but not on {kind_of_result(result)}."
                 is_near = any(kind.partition(" ")[0] == kind_of(result.device) for kind in kinds)
-                return missing + " Set compare-emulated to compare them all the same." * is_near
+                return missing + " Set compare-emulated to compare them anyway." * is_near
             return f"The baseline has no entry for {key}."
         if entry.probe != result.probe:
             return f"The baseline comes from the {entry.probe} probe, this run from the {result.probe} probe."
@@ -122,4 +122,6 @@ def _excuse_for_peaks(result: Result, gates_peaks: bool) -> str | None:
     )
     if leaks and not result.ok:
         return "That is most likely the leak."
-    return None if gates_peaks else "This test checks for leaks. With a limit on a peak, a rise fails it too."
+    return (
+        None if gates_peaks else "This test checks for leaks. Add a peak limit to make it fail on a rise too."
+    )

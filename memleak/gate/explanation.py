@@ -124,7 +124,7 @@ def _hint(finding: Finding, result: Result, entry: Entry) -> str | None:
         and result.recomputes is False
         and finding.metric in ("activation_bytes", "peak_bytes")
     ):
-        return "Recomputation has gone: the baseline used activation checkpointing, and this run does not."
+        return "The baseline used activation checkpointing, and this run does not."
     if finding.metric == "parameter_bytes" and has_doubled("parameter_bytes"):
         if has_doubled("activation_bytes") or has_doubled("gradient_bytes"):
             return "They have doubled, as with float32 in place of a 16-bit type, or twice the layers."

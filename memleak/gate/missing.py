@@ -34,5 +34,5 @@ def _belongs_to(key: str, target: str) -> bool:
 
 def result_for(key: str, update_command: str) -> Result:
     prune = update_command.replace("--update", "--update --prune", 1)
-    problem = "It is in the baseline, but the targets no longer have it, as when it has lost its mark."
+    problem = "It is in the baseline, but was not found in the targets. Its decorator may have been removed."
     return decide(Result(key, UNDECIDED), doubt=f"{problem} If that is intended, drop it with: {prune}")

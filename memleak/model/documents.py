@@ -85,7 +85,7 @@ def _explain(error: BaseException, _: object) -> str:
     if isinstance(error, cattrs.ForbiddenExtraKeysError):
         key, known = min(error.extra_fields), (field.name for field in dataclasses.fields(error.cl))
         return f"has the unknown key {key!r}. {suggest(key, known)}"
-    return "is a key that the file lacks." if isinstance(error, KeyError) else str(error)
+    return "is missing." if isinstance(error, KeyError) else str(error)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

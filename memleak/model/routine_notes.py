@@ -10,7 +10,7 @@ ON_SIM = "Measured on sim, a simulated device with real values and byte counts b
 EMULATED_CARD = "The card was an emulated {}."
 SKIPPED_VALUES = (
     "The emulator skipped {}, and all that depends on the results. "
-    "They allocate as usual; --values all computes them."
+    "Their memory is still counted. --values all computes them."
 )
 ROOM = "The allocator had {} of the card to itself."
 HEADROOM = "{} of the card's {} was left for the CUDA context and libraries{}. --headroom changes that."

@@ -71,7 +71,7 @@ def _cures(holders: list[Holder]) -> Iterator[str]:
             cure = f"`%xdel _{number}` frees it, and a ; at the end of a cell prevents it."
             yield f"IPython keeps what a cell shows, under several names. {cure}"
         elif holder.path.startswith(TRACEBACK):
-            yield f"The last error keeps the locals of the calls that it ended. {_CLEAR_FRAMES} frees them."
+            yield f"The last error's traceback keeps its local variables alive. {_CLEAR_FRAMES} frees them."
 
 
 def _tables(holders: list[Holder], peak_sites: list[Site]) -> list[Table]:

@@ -22,7 +22,7 @@ _VALUES = {
     "gpu": ("CARD", "run the tests on this emulated card, such as h100"),
     "gpus": ("N", "emulate N cards"),
     "values": ("WHICH", "what the emulator computes: auto, all or none"),
-    "world_size": ("N", "emulate one rank of N, with no peers"),
+    "world_size": ("N", "emulate just one rank of N"),
     "rank": ("R", "which rank of --memleak-world-size"),
     "baseline": ("FILE", "compare the measured tests with this baseline"),
     **{name: ("FILE", f"write the results as {name}") for name in REPORTS},
@@ -31,7 +31,7 @@ _SWITCHES = {
     "all": "apply the memleak marker to every selected test",
     "update": "record the measured tests in the baseline",
     "compare_emulated": "compare with the baseline across real and emulated cards",
-    "write_files": "let the tests' files stand, even if the emulator skipped values",
+    "write_files": "keep the tests' files, even if the emulator skipped values",
 }
 PROTECTION = "memleak-protection"  # the name of that plugin
 NEEDS_CARD = "[tool.memleak] asks for an emulated"  # starts the reason for a skip

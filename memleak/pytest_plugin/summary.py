@@ -40,7 +40,7 @@ def write_files(session: pytest.Session, reported: dict[str, list[Any]], unmeasu
     suite = suite_of(session.config)
     lost = _no_longer_measured(suite.baseline, unmeasured)
     for key, _ in lost if suite.comparison else ():
-        problem = "It is in the baseline, but was not measured, as when it has lost its marker."
+        problem = "It is in the baseline, but was not measured. Its marker may have been removed."
         doubt = f"{problem} If that is intended, drop it with --memleak-update."
         reported[key] = [to_plain(decide(Result(key, UNDECIDED), doubt=doubt))]
         session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

@@ -142,10 +142,12 @@ def _evidence(finding: Finding, is_repeat: bool, is_ahead: bool) -> list[Fact]:
         sites, more = first_rows(finding.sites)
         verb = _SITE_VERBS.get(finding.resource or "", "allocated")
         if finding.kind == "out_of_memory":
-            verb = "asked for" if finding.value else "it was"
+            verb = "requested" if finding.value else "it was"
         is_peak = finding.kind in ("limit", "regression") and finding.metric != RETAINED
         label = "added at" if finding.sites_show_change else "at the peak" if is_peak else f"{verb} at"
-        span = f"gained in {steps:,} traced step{'s' * (steps > 1)}" if (steps := finding.sites_steps) else ""
+        span = (
+            f"growth over {steps:,} traced step{'s' * (steps > 1)}" if (steps := finding.sites_steps) else ""
+        )
         more = "; ".join(filter(None, [more, span]))
         listed = Fact(label, [_site(site, finding) for site in sites], more, is_code=True)
         facts.append(_prose(label, "the same lines") if is_repeat and len(sites) > 1 else listed)

@@ -40,7 +40,7 @@ def _page(report: Report, tables: list[str], explained: Sequence[tuple[Result, l
     blocks += [caveat.replace("*", r"\*") for caveat in caveats(report.results)]
     blocks += [block for result, details in explained if not result.ok for block in details]
     if expected := [block for result, details in explained if result.ok for block in details]:
-        blocks += ["<details><summary>Results that went as expected</summary>", *expected, "</details>"]
+        blocks += ["<details><summary>Results that were as expected</summary>", *expected, "</details>"]
     if environment := environment_of(report):
         blocks.append(" · ".join(_code(f"{name} {value}") for name, value in environment.items()))
     return blocks + [f"{TO_ACCEPT} {_code(command)}" for command in update_commands(report.results)]

@@ -75,7 +75,7 @@ def sentence_of(breakdown: Breakdown) -> str:
     phase = _PHASES.get(breakdown.phase, "" if "memory" in breakdown.moment else " outside any model")
     sentence = _SENTENCES[breakdown.moment].format(size=format_bytes(breakdown.bytes), phase=phase)
     refused = breakdown.refused_bytes
-    return f"{sentence} {format_bytes(refused)} more were asked for." if refused else sentence
+    return f"{sentence} {format_bytes(refused)} more was requested." if refused else sentence
 
 
 def reserved_of(breakdown: Breakdown) -> str:

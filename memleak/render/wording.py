@@ -101,7 +101,7 @@ def update_commands(results: Sequence[Result]) -> list[str]:
 
 def set_aside_in(folder: str) -> str:
     return (
-        f"What the program wrote was set aside in {printable(folder)}, so that no real run resumes from it."
+        f"The program's checkpoints were moved to {printable(folder)}, so that no real run resumes from them."
     )
 
 
@@ -120,7 +120,7 @@ def _describe_coverage(passes: Sequence[Coverage]) -> str:
         if rate := max(one.smallest_rates.get(name, 0) for one in passes):
             rates.append(f"{format_bytes(math.ceil(rate))} in {subject}")
     opening = "The pass covers" if len(passes) == 1 else "The shortest pass covers"
-    return f"{opening} {extent}. What stays grew in a step by less than {', '.join(rates)}."
+    return f"{opening} {extent}. Any leak is smaller, per step, than {', '.join(rates)}."
 
 
 def first_rows(rows: Sequence[T]) -> tuple[Sequence[T], str]:

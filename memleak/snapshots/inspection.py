@@ -65,7 +65,7 @@ def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: 
     gaps -= pools.inactive_split
     plain = reserved - active - gaps - pools.idle
     whole, used, split, cached = map(format_bytes, (reserved, active, gaps, plain))
-    parts = f"{used} is in use, {split} lies in gaps between blocks, and {cached} is plain cache"
+    parts = f"{used} is in use, {split} is in gaps between blocks, and {cached} is plain cache"
     notes = [f"Of {whole} reserved, {parts}."]
     if pools.idle:
         notes.append(
@@ -88,7 +88,7 @@ def _summarise(name: str, snapshot: Snapshot, earlier: Snapshot | None, device: 
     draft = Result(name, UNDECIDED, device=f"cuda:{device}", metrics=dict(totals), notes=notes, tables=tables)
     if gaps > _FRAGMENTED_BYTES and gaps > _FRAGMENTED_SHARE * reserved:
         share = f"{gaps / reserved:.0%} of the reserved memory"
-        message = f"{split}, or {share}, lies in gaps that cannot be released."
+        message = f"{split}, or {share}, is in gaps that cannot be released."
         finding = Finding(
             "fragmentation", message, "tensor", draft.device, hint=fragmentation_hint(EXPANDABLE)
         )

@@ -70,6 +70,6 @@ class HostWatch:
         ):  # said at once, since the kernel may kill memleak along with the job
             self._has_warned, top = True, shortage.holders[0]
             words = f"memleak: The host has only {format_bytes(shortage.free)} of memory left for {one.name}."
-            words += f" Its largest holder is {top.path}, with {format_bytes(top.bytes)}. The job goes on."
+            words += f" Its largest holder is {top.path}, with {format_bytes(top.bytes)}. The job continues."
             with contextlib.suppress(OSError):
                 os.write(2, os.fsencode(f"{printable(words)}\n"))

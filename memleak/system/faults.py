@@ -20,4 +20,4 @@ def describe_fault(error: Exception) -> str:
 
 def announce_fault(fault: str) -> None:
     with contextlib.suppress(OSError):  # the script may have replaced sys.stderr with a file of its own
-        os.write(2, os.fsencode(f"memleak: Measuring stops here, because {fault}. The script goes on.\n"))
+        os.write(2, os.fsencode(f"memleak: Measuring stops here, because {fault}. The script continues.\n"))

@@ -62,17 +62,17 @@ def mark_compacted(path: Path) -> None:
 
 KINDS = {
     "json": Kind(
-        "a JSON report of memleak's",
+        "a memleak JSON report",
         "report.json",
         _text("{", r'"schema":\s*\d', r'"environment":\s*{', r'"results":\s*\['),
     ),
-    "junit": Kind("a JUnit report of memleak's", "report.xml", _text("<", r'<testsuites name="memleak"')),
+    "junit": Kind("a memleak JUnit report", "report.xml", _text("<", r'<testsuites name="memleak"')),
     "markdown": Kind(
-        "a Markdown report of memleak's",
+        "a memleak Markdown report",
         "report.md",
         _text("#", r"\A\s*## \S+ memleak: ", r"\n`[^\n]*`\s*\Z"),  # with nothing added below it
     ),
-    "html": Kind("an HTML report of memleak's", "report.html", _text("<", r"<title>\s*memleak: ")),
+    "html": Kind("a memleak HTML report", "report.html", _text("<", r"<title>\s*memleak: ")),
     "snapshot": Kind(
         "an allocator snapshot",
         "snapshot.pickle",

@@ -114,7 +114,7 @@ class LogFolder:
             where = f" Its earlier version is {self._shown(original)}." if original else ""
             yield f"{self._shown(path)} was not put back, because another process wrote to it too.{where}"
         if (more := len(restorer.left) - _MOST_NAMED) > 0:
-            yield f"The same goes for {more:,} more files."
+            yield f"The same applies to {more:,} more files."
         if stayed := restorer.stayed:
             example = self._shown(stayed[0])
             yield f"{len(stayed):,} files could not be set aside, and were renamed, as in {example}."

@@ -38,7 +38,7 @@ def _download(name: str) -> Path:
     try:
         validate_repo_id(name)
     except ValueError:
-        raise UsageError(f"There is no file or folder {name!r}, and it is no name of a model.") from None
+        raise UsageError(f"There is no file or folder {name!r}, and it is not a model's name.") from None
     if name.endswith(".json"):
         raise UsageError(f"There is no file {name}.")
     try:

@@ -24,7 +24,7 @@ def build_model(settings: dict[str, Any], dtype: str) -> Any:
         )
     if settings.get("quantization_config"):
         raise UsageError(
-            "The config is that of a quantized checkpoint, whose tensors it does not tell. "
+            "The config is that of a quantized checkpoint, and does not describe its tensors. "
             "Name the model that it was made from, and quantize that as it is loaded."
         )
     try:

@@ -13,7 +13,10 @@ def watch(*arguments):
 
 def assert_is_the_datasets_cache(result):
     finding = only_finding(result)
-    assert finding["process"].startswith("DataLoader worker") and "1 more like it" in finding["message"]
+    assert (
+        finding["process"].startswith("DataLoader worker")
+        and "1 more with the same finding" in finding["message"]
+    )
     assert (finding["resource"], finding["per_step"]) == ("tensor", 2 * 12004)
     assert finding["sites"][0]["source"] == "self.decoded[index] = torch.zeros(3001)"
     assert "decoded (dict" in finding["retainers"][0]

@@ -41,7 +41,7 @@ def test_every_workload_gets_the_findings_it_expects(outcome):
             "total = ",
             "a callback that only C code refers to: <lambda>() closure total",
         ),
-        ("mallocs_among_temporaries", 1008, "libc.malloc", "C or C++ alone"),
+        ("mallocs_among_temporaries", 1008, "libc.malloc", "C or C++ code"),
         ("keeps_futures", 40, "set_result", "C++, probably through pending (list"),
         ("wraps_buffers", 100_550, "frombuffer", "batches (list"),
         ("many_loops_through_cpp", 200 * (40 + 4), "leaves = ", "no name, but a loop through C++"),

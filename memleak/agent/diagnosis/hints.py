@@ -15,14 +15,14 @@ from memleak.model.units import format_bytes
 DETACH = "A tensor is kept with its autograd graph attached. Keep tensor.detach() or tensor.item() instead."
 CALLBACK = "Something such as atexit keeps this function and all that it closes over. Register it only once."
 NODE_HOOK = (
-    "A hook on a grad_fn refers to that node's own output, a loop through C++ that is never collected. "
-    "Let the hook see only a detached tensor, or call remove() on its handle."
+    "A hook on a grad_fn refers to that node's own output. This cycle through C++ is never collected. "
+    "Give the hook only a detached tensor, or call remove() on its handle."
 )
 CREATE_GRAPH = (
     "backward(create_graph=True) gives each gradient a graph, and ties the leaf to it. "
     "Use torch.autograd.grad(), or set .grad to None after each step."
 )
-HANDLES = "Each of these objects can hold tensors out of Python's sight. Drop them when done."
+HANDLES = "These objects can hold tensors that Python cannot see. Delete them after use."
 CPP_ONLY = (
     "Look for a C++ cache or graph that outlives the step: autocast switched on without its context manager, "
     "TorchScript traces and their constants, or an extension."
@@ -41,12 +41,14 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
     if any(issubclass(kind, torch.nn.Module | torch.Tensor | torch.optim.Optimizer) for kind in owners):
         return "A hook is registered again and again. Register it once, or keep its handle and call remove()."
     if types.TracebackType in kinds:
-        return "A kept exception holds its traceback, and so every local of its frames. Keep str(error)."
+        return (
+            "A stored exception holds its traceback and all of its local variables. Store str(error) instead."
+        )
     if LRU_CACHE in kinds:
         advice = "Cache per instance, or set maxsize."
         return f"functools' cache keeps every argument, self included, and every result. {advice}"
     if any(is_keyed_by_id(thing, known) for thing in things):
-        advice = "Remove entries after use, or key it weakly."
+        advice = "Remove entries after use, or use weak references as keys."
         return f"This table is keyed by id(), which differs for each new object or view. {advice}"
     if (".grad", ".grad_fn") in pairwise(path.labels):
         return CREATE_GRAPH
@@ -59,12 +61,12 @@ def hint_for(path: Path, known: dict[int, Any], *, count_grows: bool = True) -> 
     if any(map(is_array, things[:-1])):
         return "An array from .numpy() shares its tensor's storage. Drop it when done, or keep a summary."
     if not count_grows and is_tensor(things[-1]):
-        return "No tensors pile up, but this one keeps getting longer. Reset it, or cap its length."
+        return "The number of tensors is constant, but this one keeps growing. Reset it, or cap its length."
     if is_tensor(things[-1]) and ".grad_fn" in dict(tensor_links(things[-1])):
-        advice = "Keep tensor.item() instead, or a limited number of tensor.detach()."
+        advice = "Store tensor.item() instead, or store tensor.detach() and limit how many you keep."
         return f"Each of these tensors also keeps its autograd graph. {advice}"
     if path.bound:
-        return "This collection is bounded, but too loosely. Lower its bound, or keep only a summary."
+        return "This collection has a size limit, but it is too high. Lower it, or keep only a summary."
     cure = "drop its oldest keys" if path.is_cache else "bound it with deque(maxlen=...)"
     advice = f"Clear it, {cure}, or keep only a summary."
     return f"Nothing empties this collection. {advice}" if path.has_collection else None
@@ -77,7 +79,7 @@ def _slice_hint(things: list[Any]) -> str | None:
             size = torch.Tensor.numel(view) * torch.Tensor.element_size(view)  # type: ignore[arg-type]
         if 2 * size <= storage.nbytes() and len(things) > 1:
             part, whole = format_bytes(size), format_bytes(storage.nbytes())
-            advice = "Keep slice.clone() instead, and only a limited number."
+            advice = "Store slice.clone() instead, and limit how many you keep."
             return f"A slice of {part} keeps its whole storage of {whole} alive. {advice}"
     return None
 
@@ -94,4 +96,4 @@ def hint_for_loop(loop: Path) -> str:
             if label.startswith("."):
                 advice = "Use ctx.save_for_backward(), or keep a detached tensor."
                 return f"ctx{label} leads back to the Function's own output. {advice}"
-    return "Break one link of the loop when the step ends, or make it a weakref."
+    return "Break the reference cycle when the step ends, or use a weakref."

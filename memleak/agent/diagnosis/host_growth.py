@@ -26,10 +26,10 @@ _SHORT_RUN = 64  # steps. So early, the workload may be about to end
 _FORMATTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _HINTS = {
     "buffer": "Nothing empties this buffer. Truncate it, or write to a file.",
-    "python": "No name holds more than before, so the interpreter or an extension keeps these objects.",
+    "python": "No variable holds more than before, so the interpreter or an extension keeps these objects.",
     "native": "No Python object accounts for this, so C or C++ code allocates without freeing.",
 }
-_NOT_PYTHON = "C or C++ alone: no Python name accounts for it"
+_NOT_PYTHON = "C or C++ code: no Python variable holds it"
 
 
 def investigate_host(

@@ -151,7 +151,7 @@ def explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) -> 
             continue
         nearby = _reachable(orphan, is_nameless)
         if any(address in unreached for thing, _ in nearby.values() for address in addresses_of(thing)):
-            text = f"no name, but a loop through C++ that the collector cannot free: {loop.text}"
+            text = f"no variable, but a cycle through C++ that is never collected: {loop.text}"
             return text, hint_for_loop(loop)
     for function in objects:
         is_callback = type(function) is FunctionType and is_nameless(function)
@@ -161,7 +161,7 @@ def explain_unreached(unreached: set[int], walk: Walk, handles: Path | None) -> 
             return f"a callback that only C code refers to: {path.text}", CALLBACK
     if handles:
         return f"C++, probably through {handles.text}", HANDLES
-    return "C++ alone: no Python name reaches these tensors", CPP_ONLY
+    return "C++ code: no Python variable refers to these tensors", CPP_ONLY
 
 
 def _is_in_hook_table(function: FunctionType, objects: list[Any]) -> bool:

@@ -140,7 +140,7 @@ class Stopping:
         if self._order.length is not Length.LONG or account.was_interrupted:
             return
         if account.is_whole and self._history.has_hurried:
-            seen = "with any validation and save brought forward"
+            seen = "with any validation and save run early"
             account.covers = f"{counted} of training, {seen}, and then the rest of the job to its end"
             account.unseen = self._trainers.missed
         elif self._was_cut and not account.is_whole:

@@ -75,7 +75,7 @@ class CountingProbe(HostTensorProbe):
         self._stacks: dict[int, Stack] = {}
         if not self._counts_exactly():
             library.memleak_uninstall()
-            raise BuildError(f"it miscounted a trial tensor, so torch {torch.__version__}'s internals differ")
+            raise BuildError(f"it miscounted a test tensor, so torch {torch.__version__}'s internals differ")
         self.stack_reader = library.memleak_current_stack  # a C function that gives a number for `stack`
         self.frame_layout = _FRAME_LAYOUTS[sys.version_info[:2]] if self._reads_frames() else (0,) * 8
         if not any(self.frame_layout):

@@ -64,7 +64,7 @@ def is_started() -> bool:
 def new_probe(device: str) -> SimProbe:
     if not is_started():
         advice = "use `memleak run --device sim` or `pytest --memleak-device sim`"
-        raise UsageError(f"The sim device cannot be undone, so the whole process has to choose it: {advice}.")
+        raise UsageError(f"The sim device must be chosen for the whole process: {advice}.")
     return _probe
 
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _STEP_SECONDS = 2  # for which an order to finish waits for the end of a step, where the program stands still
 _IN_SET_UP = (
     "memleak: --steps has counted seconds, since no other step came. The script may still be setting up, "
-    "so it goes on. Ctrl-C or --max-time ends it with a report.\n"
+    "so it continues. Ctrl-C or --max-time ends it with a report.\n"
 )
 
 

@@ -74,7 +74,7 @@ def ask(process: psutil.Process, order: Order, scratch: Path, wait: Callable[[],
             if not sent.is_taken:
                 if time.monotonic() > deadline:
                     raise UsageError(
-                        f"Process {pid} did not answer. One of its threads never lets go of the GIL."
+                        f"Process {pid} did not answer. One of its threads never releases the GIL."
                     )
                 sent.ring()
             wait()

@@ -85,7 +85,7 @@ class Attachment(contextlib.ExitStack):
         results = merge(judge_ended([plan], [root], [self._ending(kills)]), plan)
         self._await_leaving()
         notes = (
-            [f"These below it have torch too, and only their total memory was followed: {describe(below)}."]
+            [f"Only the total memory of these child processes was measured: {describe(below)}."]
             if below
             else []
         )

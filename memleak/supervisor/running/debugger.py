@@ -65,7 +65,9 @@ class _Gdb:
 def run_in(pid: int, script: Path) -> None:
     """Start a thread in the process, which runs a Python file."""
     if not (program := shutil.which("gdb")):
-        raise UsageError(f"Reaching process {pid} takes gdb, which is not on PATH. Install it. {_INSTEAD}")
+        raise UsageError(
+            f"Attaching to process {pid} needs gdb, which is not on PATH. Install it. {_INSTEAD}"
+        )
     library = _library(script.parent)
     with contextlib.closing(_Gdb(program)) as gdb:
         gdb.ask(*_SET_UP)
@@ -79,7 +81,7 @@ def run_in(pid: int, script: Path) -> None:
                 return
             gdb.ask("detach")
             time.sleep(0.1)
-    raise UsageError(f"No thread of process {pid} came to a point at which it is safe to enter. Try again.")
+    raise UsageError(f"No thread of process {pid} reached a point where it is safe to attach. Try again.")
 
 
 def _library(scratch: Path) -> Path:
@@ -92,11 +94,9 @@ def _library(scratch: Path) -> Path:
         except OSError:  # a cache that cannot be written
             continue
         except BuildError as error:
-            raise UsageError(
-                f"Reaching a running process takes a small library, but {error}. {_INSTEAD}"
-            ) from None
+            raise UsageError(f"Attaching needs a small library, but {error}. {_INSTEAD}") from None
         return library
-    raise UsageError("Reaching a running process takes a small library, which could not be written.")
+    raise UsageError("Attaching needs a small library, which could not be written.")
 
 
 def _refusal(pid: int, said: str) -> str:

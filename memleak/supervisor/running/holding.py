@@ -17,7 +17,7 @@ def holders_in(pid: int) -> list[Result]:
     process = find_target(pid)
     notes = []
     if below := with_torch_below(process):
-        notes.append(f"These below it have torch too, and are not included: {describe(below)}.")
+        notes.append(f"These child processes use torch too, and are not included: {describe(below)}.")
     with tempfile.TemporaryDirectory(prefix="memleak-") as scratch:
         reply = ask(process, Order(Action.HOLDERS), Path(scratch), lambda: time.sleep(0.01))
     first, *rest = cast(list[Result], reply)

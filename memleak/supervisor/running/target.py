@@ -17,14 +17,14 @@ def find_target(pid: int) -> psutil.Process:
             return process
         below = [one for one in with_torch_below(process) if not has_torch(one.ppid())]
         if len(below) != 1:
-            others = f" These below it have: {describe(below)}." if below else ""
+            others = f" These child processes have: {describe(below)}." if below else ""
             raise UsageError(f"Process {pid} ({process.name()}) has not imported torch.{others}")
         _require_reachable(below[0])
         return below[0]
     except (psutil.NoSuchProcess, FileNotFoundError, OverflowError):
         raise UsageError(f"There is no process {pid}.") from None
     except (psutil.AccessDenied, PermissionError):
-        raise UsageError(f"The system does not let this user look into process {pid}.") from None
+        raise UsageError(f"The system does not let this user inspect process {pid}.") from None
 
 
 def _require_reachable(process: psutil.Process) -> None:
@@ -34,7 +34,7 @@ def _require_reachable(process: psutil.Process) -> None:
     if process.status() == psutil.STATUS_ZOMBIE:
         raise UsageError(f"Process {pid} has ended.")
     if process.status() == psutil.STATUS_STOPPED:
-        raise UsageError(f"Process {pid} is stopped. Let it go on first: kill -CONT {pid}")
+        raise UsageError(f"Process {pid} is stopped. Resume it first: kill -CONT {pid}")
     if os.readlink(f"/proc/{pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):
         raise UsageError(
             f"Process {pid} runs in another container. Run memleak inside it, as with `docker exec`."

@@ -51,7 +51,10 @@ def worker(number, started=0, **series):
 def test_siblings_share_one_finding():
     result = judge(recording_of(200), [worker(0, tensor=leak), worker(1, tensor=leak), worker(2)])
     (finding,) = result.findings
-    assert (finding.process, finding.per_step) == ("w0", MIB) and "and 1 more like it" in finding.message
+    assert (finding.process, finding.per_step) == (
+        "w0",
+        MIB,
+    ) and "and 1 more with the same finding" in finding.message
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("tensor", "pass"), ("copied", "fail")])

@@ -37,9 +37,7 @@ def test_finding_names_the_worst_keys_first_and_the_cure(tmp_path):
     state = {f"w{index}": torch.ones(10 + index, 1024)[0] for index in range(12)}
     (finding,) = inspected({"model": state}, tmp_path).findings
     assert (finding.kind, finding.resource) == ("checkpoint_bloat", "checkpoint")
-    assert (
-        finding.retainers[0] == "model.w11 (float32, shape [1024]) -> storage 11 (84 KiB, 80 KiB unreached)"
-    )
+    assert finding.retainers[0] == "model.w11 (float32, shape [1024]) -> storage 11 (84 KiB, 80 KiB unused)"
     assert finding.retainers[10:] == ["2 more storages, with 76 KiB"]
     assert "memleak.compact(state)" in finding.hint
     assert f"memleak compact {tmp_path / 'state.pt'}" in finding.hint

@@ -119,7 +119,7 @@ def test_a_pass_is_drawn_against_its_whole_level():
 
 def test_evidence_from_part_of_the_run_says_so():
     text = describe(leaking(findings=[growth(sites_steps=16, retainers_step=1200)]))
-    assert "gained in 16 traced steps" in text and "as of step 1,200" in text
+    assert "growth over 16 traced steps" in text and "as of step 1,200" in text
     assert "traced" not in describe(leaking()) and "as of" not in describe(leaking())
 
 

@@ -112,7 +112,7 @@ def _unused_graph(step: Step) -> Changes:
 _RULES: dict[str, tuple[Callable[[Step], Changes], str]] = {
     "upcast-logits": (
         _upcast_logits,
-        "The logits are upcast for the loss. Keep their type, or compute the loss in chunks.",
+        "The logits are upcast for the loss. Keep their dtype, or compute the loss in chunks.",
     ),
     "math-attention": (
         _math_attention,
@@ -128,7 +128,7 @@ _RULES: dict[str, tuple[Callable[[Step], Changes], str]] = {
     ),
     "grad-mode": (
         _unused_graph,
-        "A model builds a graph that no backward pass used. If it is evaluated, use torch.no_grad().",
+        "A model builds a graph that no backward pass used. For evaluation, use torch.no_grad().",
     ),
 }
 

@@ -16,7 +16,7 @@ class BlockExplainer:
         try:
             self._explainer = Explainer()
         except BuildError as error:
-            raise CheckFailed(f"The peak can have no breakdown: {error}.") from None
+            raise CheckFailed(f"No breakdown is available: {error}.") from None
         self._final: Breakdown | None = None
         self._optimizers: set[int] = set()
         self._hook = register_optimizer_step_post_hook(_disable_dynamo(lambda *args: self._on_step(args[0])))
