@@ -1,5 +1,6 @@
 """Describes the exception that ended a workload. Nothing here imports torch."""
 
+import re
 import sys
 import time
 import traceback
@@ -36,6 +37,7 @@ def _describe(error: BaseException) -> str:
         return "was interrupted"
     summary = "".join(traceback.format_exception_only(error)).strip().splitlines()
     headline = next((line for line in summary if not line.startswith(" ")), type(error).__name__)
+    headline = re.sub(r"\. GPU \d+ has a total capac.*", "", headline)  # the finding says the rest
     return f"raised {headline[:500]}"
 
 

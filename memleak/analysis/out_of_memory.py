@@ -134,7 +134,7 @@ def _cause(shortage: Shortage, leaked: float, expandable: str | None, plan: Plan
         return leak
     if shortage.unused >= large and request <= shortage.unused + shortage.free:
         unused = format_bytes(shortage.unused)
-        why = f"It is fragmentation: the allocator had {unused} unused, but in smaller pieces."
+        why = f"It is fragmentation: the allocator had {unused} more, but only in smaller pieces."
         return "fragmentation", why, fragmentation_hint(expandable)
     if shortage.usual_rise and shortage.rise > _UNUSUAL * shortage.usual_rise:
         rise, usual = format_bytes(shortage.rise), format_bytes(shortage.usual_rise)

@@ -110,7 +110,7 @@ class Runner:
         remedies = " + ".join(name for name in REMEDIES if name in (run.remedies or ()))
         words = [describe(self._choices(run)) or self.program.plan.name, remedies and f"with {remedies}"]
         words += [f"on {run.cards} cards" * (run.cards > 1), "to its end" * (run.length is Length.LONG)]
-        return " ".join(filter(None, ["the requests of" * bool(run.replayed), *words]))
+        return " ".join(filter(None, [*words, "(replay)" * bool(run.replayed)]))
 
     def _plan(self, run: Run) -> Plan:
         plan = replace(self.program.plan, is_command=self.program.plan.is_command and not run.replayed)
