@@ -19,7 +19,7 @@ MATRIX ?= 3.10:2.6.0 3.13:2.14.1 3.14:2.10.0
 # The oldest, two with different faults in their pinned-memory counters, and the newest.
 EMULATOR_MATRIX ?= 2.6.0 2.9.1 2.11.0 2.16.0
 
-.PHONY: run test test-unit test-slow slow-cpu slow-gpu lint gate baseline
+.PHONY: run test test-unit test-slow slow-cpu slow-gpu lint docs gate baseline
 .PHONY: bench bench-rivals bench-bugs fidelity upstream libraries matrix emulator-matrix test-gpu test-action
 
 run: $(READY)  ## Catch the five upstream faults and clear their fixes
@@ -53,6 +53,9 @@ lint: $(READY)  ## Run ruff on everything, and mypy and the import contracts on 
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)  ## Build the manual in site/, and check its links
+	$(BIN)/mkdocs build
 
 gate: $(READY)  ## Compare the built-ins with reports/baseline.json
 	$(BIN)/memleak gate --markdown reports/gate.md

@@ -1,6 +1,5 @@
 site_name: memleak
 site_description: A memory regression harness for PyTorch
-use_directory_urls: false  # so that site/index.html opens without a server
 strict: true
 exclude_docs: "*.py"
 validation:
@@ -8,13 +7,11 @@ validation:
   unrecognized_links: warn
   anchors: warn
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
-plugins: [search, offline]
+  name: readthedocs
+  highlightjs: false  # it would load a script from another site
 markdown_extensions:
-  - pymdownx.superfences
   - toc: { permalink: true }
+extra_css: [tables.css]
 nav:
   - Start: index.md
   - Guides:

@@ -179,4 +179,4 @@ def test_a_nameless_loop_is_found_although_the_workload_runs_the_collector():
             gc.collect()
 
     (finding,) = memleak.check(step, device="cpu", steps=40).findings
-    assert "a loop through C++" in finding.retainers[0]
+    assert "a cycle through C++" in finding.retainers[0]

@@ -27,7 +27,7 @@ def test_gradients_that_were_made_with_their_graph(results):
 @pytest.mark.slow
 def test_growth_that_speeds_up_says_so(results):
     finding = only_finding(results["prefixes"])
-    assert "ever faster" in finding["message"] and finding["per_step"] == pytest.approx(4 * 256, rel=0.1)
+    assert "accelerating" in finding["message"] and finding["per_step"] == pytest.approx(4 * 256, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["native", "native_beside_a_log"])

@@ -37,7 +37,7 @@ def test_run_follows_them_too():
 def test_workers_that_restart_each_epoch_are_no_leak():
     result = watch("restarted")
     assert result["verdict"] == "pass", result["reason"] or result["findings"]
-    assert any("started afresh" in note for note in result["notes"])
+    assert any("restarted regularly" in note for note in result["notes"])
 
 
 @slow

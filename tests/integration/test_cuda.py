@@ -213,7 +213,10 @@ def test_nvml_fails_a_run_only_when_the_memory_is_surely_ours(monkeypatch, liste
     result = check(step)
     for address in filter(None, outside):
         driver.cuMemFree_v2(ctypes.c_uint64(address))
-    assert (result.verdict, any("cannot tell whose" in note for note in result.notes)) == (verdict, is_noted)
+    assert (result.verdict, any("does not report which process" in note for note in result.notes)) == (
+        verdict,
+        is_noted,
+    )
     expected = [("native", "cuda:0", 2 * MIB)] * (verdict == "fail")
     assert [(f.resource, f.device, f.per_step) for f in result.findings] == expected
 

@@ -49,7 +49,7 @@ def run_console(text, folder):
 
 
 def pages_with_examples():
-    marks = {name: [pytest.mark.slow] for name in ("tutorial.md", "peaks.md", "staying.md", "watch.md")}
+    marks = {name: [pytest.mark.slow] for name in ("leaks.md", "peaks.md")}
     marks |= {
         name: [needs_emulator, pytest.mark.slow]
         for name in ("README.md", "fit.md", "ranks.md", "files.md", "out-of-memory.md")

@@ -82,7 +82,9 @@ def test_a_value_that_fails_for_another_reason_gives_no_answer():
     result = done.result
     assert (done.code, result["verdict"]) == (3, "error") and "largest_fit" not in result["metrics"]
     assert result["reason"].startswith("n=16 failed") and "IndexError" in result["reason"]
-    assert "table[n]" in result["traceback"] and result["notes"][0].startswith("n=1 fits, but the edge")
+    assert "table[n]" in result["traceback"] and result["notes"][0].startswith(
+        "n=1 fits, but the largest value"
+    )
 
 
 @pytest.mark.slow

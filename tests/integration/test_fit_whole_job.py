@@ -79,7 +79,7 @@ def test_a_trainer_is_hurried_on_to_its_validation_and_its_end(fit):
     done = fit("trainer_validates_late", 64, "--max-time", 20, "--show-output")
     assert done.code == 1 and "the script has reached its end" in done.err
     assert done.result["breakdown"]["bytes"] > 64 * 64 * 32_768 * 4  # the validation's logits
-    assert "brought forward" in done.err and "checkpoint" not in str(done.result["findings"])
+    assert "run early" in done.err and "checkpoint" not in str(done.result["findings"])
 
 
 def test_lightning_validates_before_it_is_stopped(fit):

@@ -259,7 +259,7 @@ def test_a_script_on_the_command_line(tmp_path):
 
 
 CAUSES = {
-    "no_checkpointing": ("Activations of blocks.* rose", "Recomputation has gone"),
+    "no_checkpointing": ("Activations of blocks.* rose", "baseline used activation checkpointing"),
     "teacher_with_gradients": ("Gradients of Teacher rose", "no_grad"),
     "validation_with_a_graph": ("Activations of blocks.* rose", "self.down("),
     "float32": ("Parameters rose", "float32"),

@@ -75,7 +75,7 @@ def test_a_retry_inside_the_handler_is_blamed_on_the_first_errors_traceback():
 def test_a_refusal_that_the_job_has_survived_is_only_a_note(case, verdict):
     result = watch(SCRIPT, case).result
     assert (result["verdict"], result["findings"]) == (verdict, [])
-    assert any("was refused 4.88 GiB on cuda:0" in note for note in result["notes"])
+    assert any("failed to allocate 4.88 GiB on cuda:0" in note for note in result["notes"])
 
 
 @pytest.fixture

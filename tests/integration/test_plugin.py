@@ -166,7 +166,8 @@ def test_a_baseline_gates_the_tests(pytester, monkeypatch):
     pytester.makepyfile("def test_repeated(): pass")
     done, _, results = run_suite(pytester, *flags)
     assert (
-        done.ret == pytest.ExitCode.TESTS_FAILED and "lost its marker" in results["test_repeated"]["reason"]
+        done.ret == pytest.ExitCode.TESTS_FAILED
+        and "marker may have been removed" in results["test_repeated"]["reason"]
     )
 
 

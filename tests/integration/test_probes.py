@@ -139,7 +139,7 @@ def test_the_counting_allocator_steps_aside_when_it_misses_its_trial():
         print(json.dumps([result.probe, result.findings[0].per_step, result.notes[0]]))
     """
     probe, rate, note = python(program)
-    assert (probe, rate) == ("python", 40) and "miscounted a trial tensor" in note
+    assert (probe, rate) == ("python", 40) and "miscounted a test tensor" in note
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_build(tmp_path):

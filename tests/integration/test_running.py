@@ -94,7 +94,7 @@ def test_the_losses_of_a_busy_job_are_those_of_an_undisturbed_run(ptrace, tmp_pa
 def test_the_live_view_shows_memory_and_the_job_outlives_memleak(ptrace, tmp_path, number):
     with started(WORKLOADS / "undisturbed.py", tmp_path / "stop") as job:
         threads, (screen, terminal) = psutil.Process(job.pid).num_threads(), pty.openpty()
-        command = [*MEMLEAK, "attach", str(job.pid)]
+        command = [*MEMLEAK, "attach", "--json", "-", str(job.pid)]
         environment = os.environ | {"TERM": "xterm", "COLUMNS": "250", "TMPDIR": str(tmp_path)}
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as attach:
             os.close(terminal)
@@ -140,7 +140,7 @@ def test_what_stands_in_the_way_is_named(tmp_path):
     refusing.chmod(0o755)
     with started("-c", WAITS.format("pass")) as job:
         if not hasattr(sys, "remote_exec"):
-            assert "takes gdb" in memleak("holders", job.pid, env={"PATH": ""}).err
+            assert "needs gdb" in memleak("holders", job.pid, env={"PATH": ""}).err
             done = memleak("holders", job.pid, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
             assert done.code == 2 and "ptrace_scope" in done.err and "memleak watch" in done.err
         job.send_signal(signal.SIGSTOP)

@@ -22,7 +22,7 @@ def test_what_goes_with_the_workload_is_not_retained(results, name):
 def test_a_model_that_a_cache_pins_is_a_note_with_its_holder(results):
     result = results["pinned_by_a_cache"]
     assert (result["verdict"], result["metrics"]["retained_bytes"]) == ("pass", 2 * 2**20)
-    assert any("2 MiB of tensors stayed" in note and "Model.scale" in note for note in result["notes"])
+    assert any("2 MiB of tensors remained" in note and "Model.scale" in note for note in result["notes"])
 
 
 def test_a_limit_makes_it_a_finding_with_its_line_and_holder(results):

@@ -7,9 +7,12 @@ import subprocess
 import pytest
 import torch
 from checkpoint.samples import run, sliced
-from support import MEMLEAK, write
+from support import MEMLEAK, memleak, write
 
 from memleak.cli import outputs
+from memleak.model import routine_notes
+from memleak.model.documents import dump_report
+from memleak.model.results import Report, Result
 
 BREAKAGES = ["closed", "full", "unread"]
 
@@ -79,3 +82,12 @@ def test_a_long_report_arrives_whole_through_a_stream_that_was_left_non_blocking
         os.close(writer)
         content = b"".join(iter(lambda: pipe.read(1), b""))  # more slowly than it is written
     assert len(content) > 2**17 and len(json.loads(content)["results"]) == 201
+
+
+def test_routine_notes_reach_the_terminal_only_with_verbose(tmp_path):
+    notes = ["Counted optimizer steps.", routine_notes.MAY_BE_A_CACHE.format(35), "Counted seconds."]
+    write(tmp_path / "saved.json", dump_report(Report({}, [Result("a", "pass", ok=True, notes=notes)])))
+    quiet = memleak("report", tmp_path / "saved.json", "--json", "-")
+    assert [note in quiet.err for note in notes] == [False, False, True] and quiet.result["notes"] == notes
+    verbose = memleak("report", "--verbose", tmp_path / "saved.json")
+    assert all(note in verbose.out for note in notes)

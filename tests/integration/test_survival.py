@@ -29,13 +29,13 @@ def sources_of(finding):
 
 @ON_EACH_DEVICE
 def test_sizes_that_rise_with_the_input_pass(device):
-    assert "made afresh" in notes_of_pass(watch("sorted_lengths", device=device))
+    assert "replace the old ones" in notes_of_pass(watch("sorted_lengths", device=device))
 
 
 @slow
 @pytest.mark.parametrize("function", ["sweep", "sweep_of_layers", "sorted_arrays"])
 def test_so_do_a_sweep_and_arrays_on_the_heap(function):
-    assert "made afresh" in notes_of_pass(watch(function))
+    assert "replace the old ones" in notes_of_pass(watch(function))
 
 
 @slow

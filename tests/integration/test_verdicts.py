@@ -44,7 +44,7 @@ def test_every_workload_gets_the_findings_it_expects(outcome):
         ("mallocs_among_temporaries", 1008, "libc.malloc", "C or C++ code"),
         ("keeps_futures", 40, "set_result", "C++, probably through pending (list"),
         ("wraps_buffers", 100_550, "frombuffer", "batches (list"),
-        ("many_loops_through_cpp", 200 * (40 + 4), "leaves = ", "no name, but a loop through C++"),
+        ("many_loops_through_cpp", 200 * (40 + 4), "leaves = ", "no variable, but a cycle through C++"),
         ("large_bytes", 10_050, "bytes(10_000)", "log (list"),
         ("growing_string", 1000, "holder.text +=", "holder"),
         ("shared_memory", 65536, "KEPT[-1][0]", "kinds.KEPT (list"),

@@ -126,7 +126,7 @@ def test_saved_checkpoints_are_inspected_wherever_the_script_goes(tmp_path):
     ("command", "arguments", "advice"),
     [
         ("watch", [], "`--gpu t4` before the target"),
-        ("watch", ["--steps=50"], "--steps went to gpu.py"),
+        ("watch", ["--steps=50"], "--steps was passed to gpu.py"),
         ("run", [], "use `memleak watch`"),
     ],
 )
@@ -146,7 +146,7 @@ def test_an_option_that_the_script_has_itself_is_not_misplaced(tmp_path):
         raise ValueError(parser.parse_args())
         """
     result = measured("watch", write(tmp_path / "own.py", script), "--steps", "5").result
-    assert result["verdict"] == "error" and not any("went to" in note for note in result["notes"])
+    assert result["verdict"] == "error" and not any("was passed to" in note for note in result["notes"])
 
 
 def test_the_input_of_the_call_that_is_under_way_is_no_holder(tmp_path):

@@ -26,7 +26,7 @@ def test_a_decimal_comma_in_a_tolerance_is_refused_with_both_readings(typed):
 @pytest.mark.parametrize(
     ("scripts", "problem"),
     [
-        ({"a:b": "train.py"}, "no name"),
+        ({"a:b": "train.py"}, "not a valid script name"),
         ({"a": "train.py 'x"}, "closing quotation"),
         ({"a": "-m"}, "no module"),
     ],

@@ -66,7 +66,7 @@ def test_overlapping_views_keep_only_the_box_around_them(cut, elements):
 
 def test_overlap_that_cannot_shrink_is_kept_with_a_warning():
     matrix = torch.randn(200, 200)
-    with pytest.warns(UserWarning, match="of bloat stays"):
+    with pytest.warns(UserWarning, match="of bloat remains"):
         row, column = memleak.compact([matrix[0], matrix[:, 0]])
     assert row.data_ptr() == column.data_ptr()
 

@@ -54,7 +54,12 @@ def test_a_report_on_standard_output_stands_alone():
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "Cannot read"), ("{", "not valid JSON"), ('{"schema": 99}', "newer"), ('{"schema": 1}', "lacks")],
+    [
+        (None, "Cannot read"),
+        ("{", "not valid JSON"),
+        ('{"schema": 99}', "newer"),
+        ('{"schema": 1}', "is missing"),
+    ],
 )
 def test_unreadable_input_is_one_line_and_exit_2(content, cause):
     if content:
@@ -72,10 +77,9 @@ def test_the_saved_result_is_never_overwritten():
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
-def test_the_pictures_in_the_docs_can_be_remade():
+def test_the_picture_in_the_docs_can_be_remade():
     save(leaking(), healthy())
     script = Path(__file__).parents[3] / "docs" / "images" / "capture.py"
-    subprocess.run([sys.executable, script, "result.json", "--out", "."], check=True)
-    for name in ("terminal.png", "report.png"):
-        assert Path(name).read_bytes().startswith(b"\x89PNG")
-        assert Path(name).stat().st_size > 20_000  # a blank picture compresses to far less
+    subprocess.run([sys.executable, script, "result.json", "--out", "report.png"], check=True)
+    assert Path("report.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("report.png").stat().st_size > 20_000  # a blank picture compresses to far less

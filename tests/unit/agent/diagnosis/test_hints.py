@@ -14,7 +14,7 @@ KEPT = torch.zeros(1)
     [
         ([KEPT] * 20, "bound it with deque"),
         (dict.fromkeys(range(20), KEPT), "drop its oldest keys"),
-        (deque([KEPT] * 20, maxlen=10**9), "Lower its bound"),
+        (deque([KEPT] * 20, maxlen=10**9), "Lower it"),
     ],
 )
 def test_the_cure_fits_the_collection(collection, cure):

@@ -87,7 +87,7 @@ def as_arrays(tensors):
         (in_an_attribute, "kept.history (list, 20 items)", "Nothing empties"),
         (in_a_cache, "lru_cache, 20 items", "functools' cache"),
         (in_hooks, "kept._forward_hooks (OrderedDict, 20 items)", "remove()"),
-        (in_exceptions, "frame of fail() local batch", "kept exception"),
+        (in_exceptions, "frame of fail() local batch", "stored exception"),
         (by_id, "kept (dict, 20 items)", "keyed by id()"),
         (as_slices, "kept (list, 20 items)", "A slice of 8 B"),
         (as_arrays, "ndarray.base", ".numpy()"),
@@ -114,7 +114,7 @@ def test_a_graph_is_followed_to_what_it_has_saved():
 
 def test_one_tensor_that_gets_longer_is_no_pile():
     kept = torch.zeros(64)
-    assert "keeps getting longer" in holders_of(kept, blocks_of([kept]), count_grows=False).hint
+    assert "this one keeps growing" in holders_of(kept, blocks_of([kept]), count_grows=False).hint
 
 
 @pytest.mark.parametrize(("items", "bound"), [(5, Bound("kept", 5, 8)), (8, None)])
