@@ -91,7 +91,7 @@ class Explaining:
         if not (self._explainer and self._is_whole):
             return None
         try:  # the journal has only the phase of the last block that was granted
-            return replace(self._explainer.explain(device, "out-of-memory"), phase=phase_of(stack))
+            return self._explainer.explain(device, "out-of-memory", phase=phase_of(stack))
         except Exception as problem:
             self._give_up(problem)
             return None

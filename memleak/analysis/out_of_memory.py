@@ -145,4 +145,7 @@ def _cause(shortage: Shortage, leaked: float, expandable: str | None, plan: Plan
     if shortage.device == "host":
         return "too_large", "The job is too large for the host.", _LARGE_ON_HOST
     command = f"memleak fit {plan.command or plan.name}"
+    if shortage.is_outside_step and shortage.in_graphs >= large:
+        why = f"Autograd graphs held {format_bytes(shortage.in_graphs)}, outside the training step."
+        return "too_large", why, f"If this is an evaluation, run it under torch.no_grad(). Or run: {command}"
     return "too_large", "The job is too large for this card.", f"See what would make it fit: {command}"

@@ -200,6 +200,8 @@ class Shortage:
     holders: list[Holder] = field(default_factory=list)
     breakdown: Breakdown | None = None
     handled: int = 0  # bytes that the traceback of an earlier exception held
+    in_graphs: int = 0  # bytes that autograd graphs held
+    is_outside_step: bool = False  # steps have been taken, and this is other code
 
     def is_last_event(self, progress: "Progress", step: int) -> bool:
         """Say whether no step has come since. A few seconds may, while the program gives up."""

@@ -128,3 +128,18 @@ def test_the_hosts_holders_are_recorded_before_the_kernel_kills(tmp_path, limite
 )
 def test_the_cause_is_told_in_the_warm_up_and_in_a_validation(case, cause):
     assert the_finding(watch(SCRIPT, case))["cause"] == cause
+
+
+@needs_emulator
+@pytest.mark.slow
+def test_a_validation_that_fills_the_card_with_graphs_is_told_of_no_grad():
+    finding = the_finding(watch(SCRIPT, "validation_with_graphs"))
+    assert "torch.no_grad()" in finding["hint"] and "outside the training step" in finding["message"]
+
+
+@needs_emulator
+@pytest.mark.slow
+def test_a_backward_pass_that_runs_out_is_not_told_of_no_grad():
+    done = watch("--breakdown", SCRIPT, "first_backward")
+    assert done.result["breakdown"]["phase"] == "backward" and "no_grad" not in the_finding(done)["hint"]
+    assert "grad-mode" not in [one["kind"] for one in done.result["breakdown"]["advice"]]

@@ -42,6 +42,23 @@ def large_validation_batch():
             model(torch.ones(8, 256, device="cuda"))
 
 
+def validation_with_graphs():
+    def validate():
+        total = 0
+        while True:
+            total += model(torch.ones(2**20, 256, device="cuda")).sum()
+
+    for _ in range(10):
+        step()
+    validate()
+
+
+def first_backward():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256, device="cuda") for _ in range(14)))
+    scores = layers(torch.ones(2**18 - 2**14, 256, device="cuda"))
+    torch.nn.CrossEntropyLoss()(scores, torch.zeros(len(scores), dtype=torch.long, device="cuda")).backward()
+
+
 def too_large():
     teacher = [block(900) for _ in range(3)]
     features = block(600)

@@ -11,7 +11,7 @@ import torch
 from memleak.agent.diagnosis.notebook_names import notebook_roots
 from memleak.agent.diagnosis.paths import PathWriter, is_collection, type_name
 from memleak.agent.diagnosis.retainers import addresses_of, explain_unreached
-from memleak.agent.diagnosis.walk import HANDLED, LocalName, Visit, Walk, find_roots
+from memleak.agent.diagnosis.walk import HANDLED, SAVED, LocalName, Visit, Walk, find_roots
 from memleak.agent.probes.tensors import is_node_type, is_tensor
 from memleak.model.results import Holder
 from memleak.system.garbage import collector_paused
@@ -87,7 +87,7 @@ def _owner_of(chain: list[Visit]) -> tuple[Visit, str]:
             return visit, ""
         if is_node_type(type(visit.thing)):
             has_leaf = any(type(one.thing).__name__ == "AccumulateGrad" for one in chain[index:])
-            return visit, "parameters and gradients" if has_leaf else "saved tensors"
+            return visit, "parameters and gradients" if has_leaf else SAVED
         if is_collection(visit.parent and visit.parent.thing, visit.thing):
             below = [
                 one for one in chain[index + 1 :] if is_tensor(one.thing) or any(one is m for m in modules)

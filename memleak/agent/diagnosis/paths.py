@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from memleak.agent.diagnosis.literals import HIDDEN, is_in_program
-from memleak.agent.diagnosis.walk import Visit, named_links
+from memleak.agent.diagnosis.walk import SAVED, Visit, named_links
 from memleak.agent.probes.tensors import is_node_type, is_tensor
 from memleak.capture.records import Bound
 
@@ -180,7 +180,7 @@ class PathWriter:
             if label == ".grad_fn" or (not label and is_tensor(owner) and is_node_type(type(target))):
                 segments.append(self._graph(target))
             elif label == "saved":
-                segments.append("saved tensors")
+                segments.append(SAVED)
             elif label in ("next", ".tb_next"):
                 continue
             elif is_node_type(type(owner)):
@@ -196,7 +196,7 @@ class PathWriter:
                 self._count(owner, segments, path)
                 segments.append(type_name(target))
         is_counted, last = self._count(things[-1], segments, path) is not None, type_name(things[-1])
-        if not (is_counted or segments[-1] in (last, "saved tensors") or is_node_type(type(things[-1]))):
+        if not (is_counted or segments[-1] in (last, SAVED) or is_node_type(type(things[-1]))):
             segments.append(last)
         path.text = _joined(segments)
         return path

@@ -26,6 +26,7 @@ from memleak.system.threads import program_thread
 
 MAX_OBJECTS = 3_000_000
 MAX_SECONDS = 15.0
+SAVED = "saved tensors"  # ends the path to what an autograd graph holds
 HANDLED = "the exception that is being handled"
 _ROOM_PER_OBJECT = 1024  # four times what a walk takes, so that it never uses up the memory itself
 _AT_ONCE = 10_000  # items of one collection, so that a data set does not keep the other names waiting

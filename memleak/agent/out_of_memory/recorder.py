@@ -12,7 +12,7 @@ import torch
 
 from memleak.agent.diagnosis.breakdown.remains import remains_of
 from memleak.agent.diagnosis.holders import find_holders
-from memleak.agent.diagnosis.walk import HANDLED, drop_copies_of_locals
+from memleak.agent.diagnosis.walk import HANDLED, SAVED, drop_copies_of_locals
 from memleak.agent.diagnosis.weights import heaviest
 from memleak.agent.explaining import Explaining
 from memleak.agent.out_of_memory.step_code import is_step_code
@@ -106,6 +106,10 @@ class Recorder:
         usage, progress = self._sampler.usage.get(probe.device), self._status.progress
         trains = self._capture.plan.role.runs_by_itself and not progress.serves
         if progress.counts_seconds or not is_step_code(stack, self._step_stack, trains=trains):
+            has_trained = (
+                trains and bool(self._step_stack) and not (progress.counts_calls or progress.counts_seconds)
+            )
+            shortage = replace(shortage, is_outside_step=has_trained)
             other = self.evaluation  # whose batches are compared with each other
             is_in_it = other and is_step_code(stack, other._step_stack, trains=False)
             usage = other._sampler.usage.get(probe.device) if other and is_in_it else None
@@ -133,4 +137,5 @@ class Recorder:
             holders=sorted(holders, key=lambda one: -one.bytes),
             breakdown=breakdown,
             handled=sum(one.bytes for one in holders if one.path.startswith(HANDLED)),
+            in_graphs=sum(one.bytes for one in holders if one.path.endswith(SAVED)),
         )

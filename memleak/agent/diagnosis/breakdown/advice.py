@@ -22,7 +22,7 @@ class Step(NamedTuple):
     blocks: Sequence[SortedBlock]
     start: int
     contexts: Sequence[Context]
-    has_failed: bool
+    failed_in: str | None  # the phase in which memory ran out
 
 
 def _without(step: Step, is_spared: Callable[[SortedBlock], object]) -> Changes:
@@ -97,7 +97,7 @@ def _call_of(context: Context) -> Stack:
 
 def _unused_graph(step: Step) -> Changes:
     trained = {_call_of(context) for context in step.contexts if context.ran_backward}
-    if step.has_failed and not trained:  # its backward pass may have been yet to come
+    if step.failed_in == "backward" or (step.failed_in and not trained):  # it may not have got that far
         return {}
     unused = []
     for index, block in enumerate(step.blocks):

@@ -84,7 +84,9 @@ class Explainer:
         self._records[Slot.MEASURED] = -1
         self._journal.restart()
 
-    def explain(self, device: str, moment: Moment, *, is_under_way: bool = False) -> Breakdown:
+    def explain(
+        self, device: str, moment: Moment, *, is_under_way: bool = False, phase: str | None = None
+    ) -> Breakdown:
         """Return the breakdown of the highest step of that kind, or of the one that `is_under_way`."""
         _require_events(device)
         slot = Slot.CURRENT if is_under_way else _SLOTS[moment]
@@ -92,7 +94,7 @@ class Explainer:
             self.take_census()
         with collector_paused():
             window = self._journal.window(device, slot) or Window(0, 0, 0, 0, 0, [])
-            return self._explain(window, device, moment)
+            return self._explain(window, device, moment, phase)
 
     def levels(self, device: str) -> tuple[list[Level], bool]:
         """As `levels_of`."""
@@ -111,7 +113,7 @@ class Explainer:
     def _sorter(self) -> Sorter:
         return Sorter(self._journal.contexts(), self._owners.names, list(self._labels))
 
-    def _explain(self, window: Window, device: str, moment: Moment) -> Breakdown:
+    def _explain(self, window: Window, device: str, moment: Moment, known_phase: str | None) -> Breakdown:
         has_failed = moment == "out-of-memory"
         time = window.refused_at if has_failed and window.refused else window.peak_at
         sorter = self._sorter()
@@ -120,8 +122,10 @@ class Explainer:
         for block in blocks:
             if window.start < block.born <= time and block.size > 0:
                 phase = block.maker.phase
-        advice = []
-        for one, block in advice_for(Step(blocks, window.start, sorter.contexts, has_failed)):
+        phase, advice = known_phase or phase, []
+        for one, block in advice_for(
+            Step(blocks, window.start, sorter.contexts, phase if has_failed else None)
+        ):
             site = line_of(block.maker.frame, block.size)
             advice.append(replace(one, file=site.file, line=site.line) if site.line else one)
         is_gpu = device.startswith("cuda")
