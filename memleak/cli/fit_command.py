@@ -12,7 +12,8 @@ from memleak.system.errors import UsageError
 
 _VARY = "A range to search, LOW..HIGH[:STEP], or a list of choices, A,B,C. Repeatable."
 _HEADROOM = (
-    "Leave this much for the CUDA context and NCCL.  [default: if emulated, 1GiB and 1GiB a communicator]"
+    "Leave this much for the CUDA context and NCCL.  "
+    "[default: 1GiB, plus 1GiB per NCCL communicator; 0 on a real GPU]"
 )
 _REMEDIES = "Try the usual ways to save memory.  [default: if it does not fit]"
 _MAX_TIME = "Time limit for each run that confirms an answer.  [default: 60]"

@@ -23,7 +23,7 @@ _EMULATOR_OPTIONS: dict[str, dict[str, Any]] = {
 WRITE_FILES: dict[str, Any] = {
     "is_flag": True,
     "default": None,
-    "help": "Keep the program's files, even if its values are not real.",
+    "help": "Keep the files that the program writes. Emulated checkpoints may hold zeros.",
 }
 _OPTIONS = {
     "device": {"metavar": "auto|cpu|cuda[:N]|sim", "help": "Where to run and measure.  [default: auto]"},
@@ -33,7 +33,7 @@ _OPTIONS = {
     "max_time": {
         "type": float,
         "metavar": "SECONDS",
-        "help": "Time limit for a run without --steps.  [default: 60]",
+        "help": "Time limit for a workload without --steps.  [default: 60]",
     },
     "timeout": {"type": float, "metavar": "SECONDS", "help": "Time limit for set-up or one step."},
     "ranks": {"type": int, "metavar": "N", "help": "Run on N ranks."},

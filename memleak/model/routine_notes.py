@@ -12,12 +12,13 @@ SKIPPED_VALUES = (
     "The emulator skipped {}, and all that depends on the results. "
     "Their memory is still counted. --values all computes them."
 )
+PLAN_RAN_TO_END = "The run of the plan covers the whole job, {}"
 ROOM = "The allocator had {} of the card to itself."
 HEADROOM = "{} of the card's {} was left for the CUDA context and libraries{}. --headroom changes that."
 
 _ALL = (
     COUNTED_OPTIMIZER_STEPS, MAY_BE_A_CACHE, SAME_CAUSE, STEPS_OF_A_CHILD, ON_SIM, EMULATED_CARD,
-    SKIPPED_VALUES, ROOM, HEADROOM,
+    SKIPPED_VALUES, PLAN_RAN_TO_END, ROOM, HEADROOM,
 )  # fmt: skip
 
 

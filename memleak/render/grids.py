@@ -19,7 +19,7 @@ _FIT_METRICS = {
     "largest_fit": "largest fit",
     "peak_bytes": "peak",
     "needed_bytes": "needs",
-    "room_bytes": "room",
+    "card_bytes": "card",
     "fit_runs": "runs",
 }
 
@@ -68,13 +68,21 @@ def _verdict_grid(results: list[Result], metrics: dict[str, str], bars: str) -> 
         Column("device", [wording.device_of(result) for result in results]),
         Column("steps", [f"{result.steps:,}" if result.steps else "" for result in results], numeric=True),
     ]
+    figures = [_with_card_size(result.metrics) for result in results]
     for name, heading in metrics.items():
-        optional.append(Column(heading, [_cell(result.metrics, name) for result in results], numeric=True))
+        optional.append(Column(heading, [_cell(one, name) for one in figures], numeric=True))
         if name == first_metric:
             optional.append(Column("baseline", [_cell(one.baseline, name) for one in results], numeric=True))
     optional.append(Column("change", [metric_change(r, first_metric) for r in results], numeric=True))
     optional.append(Column("trend", [result_sparkline(result, bars) for result in results]))
     return Grid([verdicts, names, *(column for column in optional if any(column.cells))])
+
+
+def _with_card_size(metrics: dict[str, float]) -> dict[str, float]:
+    """What a job needs includes the headroom, so the figure beside it must too."""
+    if "room_bytes" not in metrics:
+        return metrics
+    return metrics | {"card_bytes": metrics["room_bytes"] + metrics.get("headroom_bytes", 0)}
 
 
 def _cell(metrics: dict[str, float], name: str, *, exact: bool = False) -> str:

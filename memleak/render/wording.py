@@ -101,7 +101,8 @@ def update_commands(results: Sequence[Result]) -> list[str]:
 
 def set_aside_in(folder: str) -> str:
     return (
-        f"The program's checkpoints were moved to {printable(folder)}, so that no real run resumes from them."
+        f"The program's checkpoints were moved to {printable(folder)}, "
+        "so that no real run resumes from them. You can delete that folder."
     )
 
 
@@ -120,7 +121,7 @@ def _describe_coverage(passes: Sequence[Coverage]) -> str:
         if rate := max(one.smallest_rates.get(name, 0) for one in passes):
             rates.append(f"{format_bytes(math.ceil(rate))} in {subject}")
     opening = "The pass covers" if len(passes) == 1 else "The shortest pass covers"
-    return f"{opening} {extent}. Any leak is smaller, per step, than {', '.join(rates)}."
+    return f"{opening} {extent}. Growth per step is under {', '.join(rates)}."
 
 
 def first_rows(rows: Sequence[T]) -> tuple[Sequence[T], str]:

@@ -1,7 +1,5 @@
 """The scoreboard's pages say what was recorded. `make fidelity ARGS=--quick` measures a sample again."""
 
-import re
-
 import pytest
 from scoreboard import report
 from scoreboard.tables import Run, Table
@@ -29,7 +27,8 @@ def test_the_readme_makes_its_claim_from_the_scoreboard(scores):
     errors = [abs(error) for score in recipes for error in score.errors]
     close = sum(error <= 0.02 for error in errors)
     assert f"{close} of {len(errors)} within 2 %, and the worst is off by {max(errors) * 100:.1f} %" in readme
-    assert re.search(rf"{kernels.within} of {len(kernels.errors)} within 0\.2 %", readme)
+    count = f"{kernels.within} of {len(kernels.errors)}"
+    assert f"{count} within 0.2 %. The worst is {-kernels.worst * 100:.1f} % too low" in readme
 
 
 def test_a_score_counts_both_signs_and_leaves_out_a_row_that_set_a_parameter():
