@@ -21,7 +21,7 @@ class Tensors(NamedTuple):
     generations: Series | None = None  # how many steps still have a live block
     turnover: Series | None = None  # the sum of the ages at which the others lost their last
     oldest: Series | None = None  # the age of the oldest live block that a measured step made
-    carried: Series | None = None  # the bytes that were not seen to be made afresh
+    carried: Series | None = None  # the bytes that were not seen to be newly computed
 
 
 class Survival(NamedTuple):

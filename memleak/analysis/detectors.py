@@ -1,4 +1,4 @@
-"""The four ways to convict a floor. Each returns the rises that convict it, and none can acquit."""
+"""The four ways to detect that a floor rises. Each returns the rises, and none can give a pass."""
 
 from collections.abc import Sequence
 from itertools import pairwise

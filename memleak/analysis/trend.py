@@ -1,4 +1,4 @@
-"""Says whether one series grows: a detector convicts it, one bound passes it, or it is in doubt."""
+"""Says whether one series grows: a detector fails it, one bound passes it, or it is in doubt."""
 
 import enum
 from bisect import bisect_left

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from memleak.model.results import Kind, Resource
 
 KIB, MIB = 1024, 1024**2
-# Steady growth is convicted here, which gives windows and caches time to fill.
+# Steady growth fails here, which gives windows and caches time to fill.
 PATIENCE = 1024
 # For noisy series, and for native caches: oneDNN alone keeps 1,024 kernels, one for each shape it meets.
 LONG_PATIENCE = 4096
@@ -97,7 +97,7 @@ BLOCKS, GENERATIONS, TURNOVER, OLDEST, PINNED_BLOCKS, NOT_PLAIN, RETRIES, OOMS =
         "ooms",
     )
 )
-# Tensor bytes less those that were seen to be made afresh, the highest peak so far, and two of a GPU.
+# Tensor bytes less those that were seen to be newly computed, the highest peak so far, and two of a GPU.
 CARRIED, PEAK, ALLOCATED, WHOLE_GPU = (
     _add(SeriesKind(name)) for name in ("carried", "peak", "allocated", "whole_gpu")
 )

@@ -92,8 +92,8 @@ def _finding(path: Path, waste: dict[Storage, int], stored: int) -> Finding:
         retainers.append(f"{rest:,} more storages, with {format_bytes(rest_bytes)}")
     amount = f"{format_bytes(wasted)} of the {format_bytes(stored)} stored ({wasted / stored:.1%})"
     message = f"{amount} is not used by any saved tensor."
-    mend = f"fix the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT"
-    hint = f"A view is saved with its whole storage. Save memleak.compact(state) in place of state, or {mend}"
+    fix = f"fix the file with: memleak compact {shlex.quote(str(worst[0].path))} OUT"
+    hint = f"A view is saved with its whole storage. Save memleak.compact(state) in place of state, or {fix}"
     return Finding("checkpoint_bloat", message, "checkpoint", retainers=retainers, hint=hint)
 
 

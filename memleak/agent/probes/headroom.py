@@ -25,7 +25,7 @@ class Headroom:
         self._sampler, self._folder, self._may_fill_gpus = sampler, folder, may_fill_gpus
         self._first: dict[str, int] = {}
         self._previous: dict[str, int] = {}
-        self.is_too_little = False  # enough to convict what is growing, though it could go on
+        self.is_too_little = False  # enough to fail what is growing, though it could go on
 
     def _gain(self, name: str, used: int) -> tuple[int, int]:
         """Return the growth since the first look, and since the previous one."""

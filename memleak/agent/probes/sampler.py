@@ -89,7 +89,7 @@ class Sampler:
             column.add(self.step, self.usage[device].live - (self._fresh.on(device) if self._fresh else 0))
 
     def fresh_blocks(self) -> set[int]:
-        """Return the addresses of those that were seen to be made afresh."""
+        """Return the addresses of those that were seen to be newly computed."""
         return self._fresh.addresses() if self._fresh else set()
 
     def has_moved_since(self, step: int) -> bool:
@@ -107,7 +107,7 @@ class Sampler:
         self.step += count
 
     def follow_origins(self, devices: Sequence[str]) -> None:
-        """Record on these devices, and on no others, the bytes that were not seen to be made afresh."""
+        """Record on these devices, and on no others, the bytes that were not seen to be newly computed."""
         self._carried = {one: self._carried.get(one) or self.usage[one].start_carried() for one in devices}
         if devices and self._fresh is None and can_observe():
             self._fresh = FreshBytes()
