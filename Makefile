@@ -42,8 +42,9 @@ test-unit: $(READY)  ## Run the tests that start no process
 
 test-slow: slow-cpu slow-gpu  ## Run the slow tests: the corpus, on the CPU and on the emulator, and a few more
 
+# The longest file is among the unit tests. Started last, it would leave a core idle.
 slow-cpu: $(READY)
-	$(BIN)/python $(TEST) -m "slow and not cuda and not emulator" $(ARGS)
+	$(BIN)/python $(TEST) -m "slow and not cuda and not emulator" tests/unit tests/integration $(ARGS)
 
 slow-gpu: $(READY)
 	$(BIN)/python -m pytest -m "slow and (cuda or emulator)" $(EMULATED) $(ARGS)
