@@ -11,6 +11,7 @@ from memleak.analysis.out_of_memory import mark_fatal, with_shortages
 from memleak.analysis.piles import judge_piles
 from memleak.capture.file import BROKEN_OFF, UNSET, Recording
 from memleak.capture.records import Cause, Ending, Failure, Plan, Role, Stop
+from memleak.model import routine_notes
 from memleak.model.results import Result, decide
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
@@ -46,7 +47,7 @@ def judge(recording: Recording, children: Sequence[Recording] = (), ending: Endi
             advice = "An idle process cannot be judged. Attach again while it is busy, or for longer."
         doubts = [missing if plan.step_on else f"No optimizer step or forward call was seen. {advice}"]
     elif draft.counted:
-        notes.append(f"Counted {draft.counted}.")
+        notes.append(routine_notes.COUNTED.format(draft.counted))
     if fault := _fault_of(recording, ending):
         doubts = [f"The rest of the run was not measured, because {fault}."]
     ending = None if recording.header.is_finished else ending

@@ -10,6 +10,7 @@ from memleak.emulator.launch import ranks_in_job
 from memleak.fit.questions import confirmed_search, estimate_need, largest_fit
 from memleak.fit.trials import End, Run, Trial
 from memleak.fit.work import Work, together, trial_of
+from memleak.model import routine_notes
 from memleak.model.cards import MIB
 from memleak.model.remedies import (
     BF16,
@@ -91,7 +92,7 @@ class _Trying:
                 return
             if trial.fits and (figures := (yield from self._figures(names, trial))):
                 self.found.plan = RemedyPlan(names=names, **figures)
-                notes.append(f"The run of the plan covers {trial.account.covers}.")
+                notes.append(routine_notes.PLAN_COVERS.format(trial.account.covers))
                 notes += [f"It did not reach {one}." for one in trial.account.unseen]
                 return
 

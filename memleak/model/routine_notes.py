@@ -2,7 +2,7 @@
 
 import re
 
-COUNTED_OPTIMIZER_STEPS = "Counted optimizer steps."
+COUNTED = "Counted {}."
 MAY_BE_A_CACHE = "A cache that takes over {} steps to fill would look the same."
 SAME_CAUSE = "{} also grows, by {}, most likely from the same cause."
 STEPS_OF_A_CHILD = "The steps and the metrics are those of {}."
@@ -12,13 +12,14 @@ SKIPPED_VALUES = (
     "The emulator skipped {}, and all that depends on the results. "
     "Their memory is still counted. --values all computes them."
 )
-PLAN_RAN_TO_END = "The run of the plan covers the whole job, {}"
+PLAN_COVERS = "The run of the plan covers {}."
 ROOM = "The allocator had {} of the card to itself."
 HEADROOM = "{} of the card's {} was left for the CUDA context and libraries{}. --headroom changes that."
 
 _ALL = (
-    COUNTED_OPTIMIZER_STEPS, MAY_BE_A_CACHE, SAME_CAUSE, STEPS_OF_A_CHILD, ON_SIM, EMULATED_CARD,
-    SKIPPED_VALUES, PLAN_RAN_TO_END, ROOM, HEADROOM,
+    MAY_BE_A_CACHE, SAME_CAUSE, STEPS_OF_A_CHILD, ON_SIM, EMULATED_CARD, SKIPPED_VALUES, ROOM, HEADROOM,
+    # These two are routine only in their usual case.
+    COUNTED.format("optimizer steps"), PLAN_COVERS.format("the whole job, {}"),
 )  # fmt: skip
 
 

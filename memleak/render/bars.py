@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from memleak.model.results import Result
 from memleak.model.units import format_bytes, format_exact_bytes
 from memleak.render.charts import Variant
+from memleak.render.grids import card_bytes
 from memleak.render.remedies import changes_of
 from memleak.render.wording import metric_label, metric_value
 from memleak.system.text import printable
@@ -61,7 +62,7 @@ def bar_charts(variants: Sequence[Variant]) -> list[BarChart]:
 def _remedy_bars(variant: Variant, *, is_alone: bool) -> BarChart:
     """The card that the job needs as it stands and with each remedy, against the card that there is."""
     metrics = variant.result.metrics
-    capacity = metrics.get("room_bytes", 0) + metrics.get("headroom_bytes", 0)
+    capacity = card_bytes(variant.result)
     rows = [(label, one.needed_bytes, one.fits) for label, one in changes_of(variant.result)]
     if needed := metrics.get("needed_bytes"):
         rows.insert(0, ("as it stands", int(needed), needed <= capacity))
@@ -112,8 +113,8 @@ def _metric_bars(variants: Sequence[Variant], metric: str) -> BarChart:
 
 def _fit_title(result: Result, write_size: Callable[[float], str]) -> str:
     title = " on ".join(filter(None, [result.tables[0].title, result.gpu]))
-    if result.emulated and (room := result.metrics.get("room_bytes")):
-        title += f" with {write_size(room + result.metrics.get('headroom_bytes', 0))}"
+    if result.emulated and result.metrics.get("room_bytes"):
+        title += f" with {write_size(card_bytes(result))}"
     return printable(title)
 
 

@@ -68,7 +68,10 @@ def _verdict_grid(results: list[Result], metrics: dict[str, str], bars: str) -> 
         Column("device", [wording.device_of(result) for result in results]),
         Column("steps", [f"{result.steps:,}" if result.steps else "" for result in results], numeric=True),
     ]
-    figures = [_with_card_size(result.metrics) for result in results]
+    figures = [
+        one.metrics | {"card_bytes": card_bytes(one)} if "room_bytes" in one.metrics else one.metrics
+        for one in results
+    ]
     for name, heading in metrics.items():
         optional.append(Column(heading, [_cell(one, name) for one in figures], numeric=True))
         if name == first_metric:
@@ -78,11 +81,9 @@ def _verdict_grid(results: list[Result], metrics: dict[str, str], bars: str) -> 
     return Grid([verdicts, names, *(column for column in optional if any(column.cells))])
 
 
-def _with_card_size(metrics: dict[str, float]) -> dict[str, float]:
-    """What a job needs includes the headroom, so the figure beside it must too."""
-    if "room_bytes" not in metrics:
-        return metrics
-    return metrics | {"card_bytes": metrics["room_bytes"] + metrics.get("headroom_bytes", 0)}
+def card_bytes(result: Result) -> float:
+    """The card that `fit` measured against. Like `needed_bytes`, it includes the headroom."""
+    return result.metrics.get("room_bytes", 0) + result.metrics.get("headroom_bytes", 0)
 
 
 def _cell(metrics: dict[str, float], name: str, *, exact: bool = False) -> str:
