@@ -38,4 +38,4 @@ def describe_plan(result: Result) -> str | None:
         size = format_bytes(plan.needed_bytes) + " of each card" * (plan.cards > 1)
         return f"With {listed(plan.names)} it fits, and needs {size}. {results}\n{plan.how}"
     is_needed = result.remedies and result.verdict == "fail"
-    return "No combination of these remedies makes it fit." if is_needed else None
+    return "No combination that fits was found." if is_needed else None

@@ -101,8 +101,7 @@ def update_commands(results: Sequence[Result]) -> list[str]:
 
 def set_aside_in(folder: str) -> str:
     return (
-        f"The program's checkpoints were moved to {printable(folder)}, "
-        "so that no real run resumes from them. You can delete that folder."
+        f"The program's checkpoints were moved to {printable(folder)}, so that no real run resumes from them."
     )
 
 
